@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data and reference values, which is not part of the project."""
+    if "ONWARD_SHARED" not in os.environ:
+        pytest.skip("set ONWARD_SHARED to the folder of real data and reference values")
+    return Path(os.environ["ONWARD_SHARED"]).resolve()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

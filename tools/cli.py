@@ -1,0 +1,31 @@
+"""The `onward` command. A subcommand's module is imported only when it is called, so that `--help` is instant."""
+
+import argparse
+import importlib
+from collections.abc import Mapping, Sequence
+
+from ..errors import exit_on_user_error
+
+COMMANDS = {
+    "run": ("onward.run", "train a recipe"),
+    "convert": ("onward.tools.convert", "turn a data set into FFCV shards"),
+    "bench": ("onward.tools.bench", "time Onward beside stock PyTorch"),
+}
+
+
+def dispatch(program: str, commands: Mapping[str, tuple[str, str]], argv: Sequence[str] | None) -> None:
+    """Call `main(arguments)` in the module that `commands` gives for the first argument."""
+    parser = argparse.ArgumentParser(
+        prog=program,
+        epilog="commands:\n" + "\n".join(f"  {name:10}{purpose}" for name, (_, purpose) in commands.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help=f"see `{program} COMMAND --help`")
+    args = parser.parse_args(argv)
+    importlib.import_module(commands[args.command][0]).main(args.arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with exit_on_user_error():
+        dispatch("onward", COMMANDS, argv)
