@@ -1,0 +1,26 @@
+"""From files to batches on the device: `open_dataset` lists the samples, and `hold` decodes those of a task."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .dataset import Dataset, Split
+    from .holding import Images, hold
+    from .opening import open_dataset
+
+__all__ = ["Dataset", "Images", "Split", "hold", "open_dataset"]
+
+_MODULES = {
+    "Dataset": "dataset",
+    "Images": "holding",
+    "Split": "dataset",
+    "hold": "holding",
+    "open_dataset": "opening",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that reading `protocols` does not load torch.
+    if name in _MODULES:
+        return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,122 @@
+"""From all that a source lists to a data set: choose the classes, order the samples, find a test split."""
+
+import csv
+import logging
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import UserError, suggestion
+from .dataset import Dataset, Listing, Split, SplitT, digest
+from .protocols import CLASS_LISTS
+from .text import SHOWN_ITEMS, bullets, read_lines, tidy, words
+
+logger = logging.getLogger("onward")
+
+TEST_FRACTION = 0.2
+SPLIT_SEED = 0
+HEADER_WORDS = {"class", "classes", "label", "labels", "name", "names", "category", "wnid", "synset"}
+
+
+def assemble(listing: Listing[SplitT], classes: str | int | None) -> Dataset[SplitT]:
+    names = choose_classes(listing.class_names, classes)
+    chosen = {name: label for label, name in enumerate(names)}
+    new_labels = np.array([chosen.get(name, -1) for name in listing.class_names], np.int64)
+    train = in_class_order(listing.train, new_labels)
+    provenance = dict(listing.provenance)
+    if listing.test is None:
+        train, test = hold_out(train, names)
+        provenance["test_split"] = {"made": True, "fraction": TEST_FRACTION, "seed": SPLIT_SEED}
+        logger.warning(
+            f"The data has no labelled test split, so {TEST_FRACTION:.0%} of each class is held out as one: "
+            f"{len(test):,} images, the same on every run."
+        )
+    else:
+        test = in_class_order(listing.test, new_labels)
+    require_every_class(names, train.labels, test.labels)
+    provenance["images"] = {"train": len(train), "test": len(test)}
+    provenance["fingerprint"] = digest(names, train.labels, train.fingerprint(), test.labels, test.fingerprint())
+    return Dataset(names, train, test, provenance)
+
+
+def choose_classes(present: list[str], classes: str | int | None) -> list[str]:
+    if not present:
+        raise UserError("The data has no labelled images.")
+    if classes is None:
+        return present
+    if isinstance(classes, int) or classes.removeprefix("-").isdecimal():
+        if not 1 <= int(classes) <= len(present):
+            raise UserError(f"Cannot take the first {classes} classes: the data has {len(present)}.")
+        return present[: int(classes)]
+    known = set(present)
+    if classes in CLASS_LISTS:
+        names = list(CLASS_LISTS[classes])
+    elif (path := Path(classes).expanduser()).is_file():
+        names = read_class_list(path, known)
+    else:
+        raise UserError(
+            f"The classes '{classes}' are not a count, a file or a named list ({', '.join(CLASS_LISTS)}). "
+            + suggestion(classes, CLASS_LISTS)
+        )
+    if absent := [name for name in names if name not in known]:
+        hints = [f"'{name}'. {suggestion(name, present)}" for name in absent[:SHOWN_ITEMS]] + absent[SHOWN_ITEMS:]
+        raise UserError(f"The data lacks {len(absent)} of the {len(names)} classes in {classes}:{bullets(hints)}")
+    return names
+
+
+def read_class_list(path: Path, known: set[str]) -> list[str]:
+    """One class a line, either as it stands or as the first cell of a spreadsheet's row."""
+    names = []
+    for line in map(tidy, read_lines(path)):
+        if line.strip(',;\t"'):
+            readings = [line, *(tidy(next(csv.reader([line], delimiter=mark))[0]) for mark in ",;\t")]
+            names.append(next((reading for reading in readings if reading in known), line))
+    if names and names[0] not in known and HEADER_WORDS.issuperset(words(names[0]) or [""]):
+        del names[0]
+    if not names:
+        raise UserError(f"{path} lists no classes. Write one class name a line.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"{path} lists these classes more than once:{bullets(repeated)}")
+    return names
+
+
+def in_class_order(split: SplitT, new_labels: np.ndarray) -> SplitT:
+    """Relabel, drop the samples whose new label is -1, and sort, keeping the source's order within a class."""
+    labels = new_labels[split.labels]
+    order = np.argsort(labels, kind="stable")
+    return replace(split, labels=labels).take(order[labels[order] >= 0])
+
+
+def hold_out(split: SplitT, names: list[str]) -> tuple[SplitT, SplitT]:
+    """A stratified (train, test) pair from one class-ordered split."""
+    counts = class_counts(split, names)
+    if small := [f"{name} has {count}" for name, count in zip(names, counts, strict=True) if count < 2]:
+        raise UserError(f"Making a test split takes at least 2 images of each class, but:{bullets(small)}")
+    held = []
+    for name, count in zip(names, counts, strict=True):
+        # Seeded by name, so that a class is split in the same way whichever other classes are chosen.
+        # NumPy guarantees that RandomState's stream never changes.
+        generator = np.random.RandomState(int(digest(SPLIT_SEED, name)[:8], 16))
+        held.append(generator.permutation(count) < max(1, round(TEST_FRACTION * count)))
+    is_test = np.concatenate(held)
+    return split.take(np.flatnonzero(~is_test)), split.take(np.flatnonzero(is_test))
+
+
+def class_counts(split: Split, names: list[str]) -> list[int]:
+    return np.bincount(split.labels, minlength=len(names)).tolist()
+
+
+def require_every_class(names: list[str], train_labels: np.ndarray, test_labels: np.ndarray) -> None:
+    trained, tested = set(train_labels.tolist()), set(test_labels.tolist())
+    problems = [
+        f"'{name}' has no {'test ' if label in trained else 'training ' if label in tested else ''}images"
+        for label, name in enumerate(names)
+        if label not in trained or label not in tested
+    ]
+    if problems:
+        raise UserError(
+            "Every class needs training and test images. Add some, or choose other classes with "
+            f"`--classes` or `data.classes`:{bullets(problems)}"
+        )

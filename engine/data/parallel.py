@@ -1,0 +1,83 @@
+"""Work on all cores: processes for Python-bound work, threads for decoders that release the GIL."""
+
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+import joblib
+import torch
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+PROBE_SECONDS = 0.1
+CHUNK_SECONDS = 0.05
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+@cache
+def cores() -> int:
+    """This rank's share of the cores that the affinity mask and the container's quota allow."""
+    return max(1, joblib.cpu_count() // local_ranks())
+
+
+@cache
+def threads() -> ThreadPoolExecutor:
+    """One pool for the whole process: FFCV never frees the JPEG decoder that it makes for each new thread."""
+    return ThreadPoolExecutor(cores(), thread_name_prefix="onward-decode")
+
+
+os.register_at_fork(after_in_child=threads.cache_clear)
+
+
+def map_on_cores(function: Callable[[int], T], items: Sequence[int], description: str) -> Iterator[T]:
+    """`map` in forked workers, in order, in bounded memory and with a progress bar. A dead worker raises."""
+    with tqdm(total=len(items), desc=description, unit=" images", delay=1, disable=not _is_first_rank()) as progress:
+        for result in _map(function, items):
+            progress.update()
+            yield result
+
+
+def _map(function: Callable[[int], T], items: Sequence[int]) -> Iterator[T]:
+    # The first items run here. A small job then needs no fork, and a large one learns how many items make a chunk.
+    done, deadline = 0, time.perf_counter() + PROBE_SECONDS
+    while done < len(items) and (cores() == 1 or time.perf_counter() < deadline):
+        yield function(items[done])
+        done += 1
+    if done == len(items):
+        return
+    chunk = max(1, round(done * CHUNK_SECONDS / PROBE_SECONDS))
+    loader = DataLoader(
+        items[done:],  # type: ignore[arg-type]
+        batch_size=chunk,
+        collate_fn=lambda batch: [function(item) for item in batch],
+        num_workers=min(cores(), -(-(len(items) - done) // chunk)),
+        worker_init_fn=_exit_with_parent,
+        multiprocessing_context="fork",
+        generator=torch.Generator(),  # or it would draw from the global one, and change the run
+    )
+    for results in loader:
+        yield from results
+
+
+def _exit_with_parent(_worker: int) -> None:
+    """A worker that is writing to a full pipe would outlive a killed parent for ever."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"

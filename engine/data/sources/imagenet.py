@@ -1,0 +1,90 @@
+"""A flat validation folder and its label file, in the forms in which ImageNet is handed out."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from ...errors import UserError
+from ..text import bullets, read_lines, tidy
+
+KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
+DEVKIT_LABELS = "ILSVRC2012_validation_ground_truth.txt"
+VALIDATION_LABELS = (
+    "LOC_val_solution.csv",  # Kaggle: image, then class and boxes
+    "imagenet_2012_validation_synset_labels.txt",  # TensorFlow: one class a line
+    DEVKIT_LABELS,  # one id a line, which meta.mat explains
+    "val_annotations.txt",  # Tiny ImageNet: image, class, box
+    "val.txt",  # Caffe: image, position among the sorted classes
+)
+
+
+def find_label_file(folder: Path) -> Path | None:
+    root = folder.parent
+    places = [folder, root, *sorted(root.glob("*devkit*/data"))]
+    if root.absolute().match(str(KAGGLE_IMAGES)):
+        places.append(root.absolute().parents[2])
+    names = [f"{folder.name}{ending}" for ending in ("_labels.csv", "_labels.txt", ".csv", ".txt")]
+    if "val" in folder.name.lower():
+        names = [*VALIDATION_LABELS, *names]
+    return next((place / name for name in names for place in places if (place / name).is_file()), None)
+
+
+def label_flat_folder(folder: Path, images: list[str], train_classes: list[str]) -> dict[str, list[str]]:
+    """The images of each class. `images` are sorted by name."""
+    if not images:
+        raise UserError(f"{folder} holds no images. Add them, or remove the folder to have a test split made.")
+    file = find_label_file(folder)
+    if file is None:
+        raise UserError(
+            f"{folder} has no class folders and no label file. Unpack ImageNet's devkit beside it, or put one of "
+            f"these there:{bullets([*VALIDATION_LABELS, f'{folder.name}_labels.csv (image, class)'])}"
+        )
+    lines = [tidy(line) for line in read_lines(file) if line.strip()]
+    if file.name == DEVKIT_LABELS:
+        lines = devkit_classes(file, lines)
+    if set(lines) & set(train_classes):
+        if len(lines) != len(images):
+            raise UserError(f"{file} has {len(lines)} labels, but {folder} has {len(images)} images.")
+        labels = lines
+    else:
+        labels = labels_by_name(file, lines, images, train_classes)
+    classes = defaultdict(list)
+    for image, label in zip(images, labels, strict=True):
+        classes[label].append(image)
+    return dict(classes)
+
+
+def devkit_classes(file: Path, ids: list[str]) -> list[str]:
+    """The devkit's ids are not in the order of the sorted classes, so there is no reading them without its table."""
+    from scipy.io import loadmat
+
+    meta = file.with_name("meta.mat")
+    if not meta.is_file():
+        raise UserError(f"The ids in {file} need the devkit's meta.mat. Put it in the same folder.")
+    try:
+        classes = {str(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in loadmat(meta, squeeze_me=True)["synsets"]}
+        return [classes[number] for number in ids]
+    except Exception as error:
+        raise UserError(f"{meta} does not explain the ids in {file} ({error!r}). Unpack the devkit again.") from None
+
+
+def labels_by_name(file: Path, lines: list[str], images: list[str], train_classes: list[str]) -> list[str]:
+    """Read lines of an image's name, with or without its extension, then its class, then anything."""
+    known = set(train_classes)
+    label_of = {}
+    for line in lines:
+        cells = [cell.strip(' "') for cell in re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else " +", line)]
+        if len(cells) > 1 and cells[1]:
+            label_of[Path(cells[0]).stem] = cells[1] if cells[1] in known else cells[1].split()[0]
+    stems = [tidy(Path(image).stem) for image in images]
+    if unlabelled := [image for image, stem in zip(images, stems, strict=True) if stem not in label_of]:
+        raise UserError(f"{file} gives no class for {len(unlabelled)} images:{bullets(unlabelled)}")
+    labels = [label_of[stem] for stem in stems]
+    if set(labels) <= known or not all(label.isdecimal() for label in labels):
+        return labels
+    if set(map(int, labels)) != set(range(len(train_classes))):
+        raise UserError(
+            f"The numbers in {file} are not positions 0 to {len(train_classes) - 1} among the training classes. "
+            "Use a label file that names the classes."
+        )
+    return [train_classes[int(label)] for label in labels]
