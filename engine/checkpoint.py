@@ -1,0 +1,149 @@
+"""Everything that a run needs to go on exactly where it stopped, on any number of ranks."""
+
+import io
+import time
+import zipfile
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from . import ranks
+from .errors import UserError
+from .files import replacing
+from .methods.base import Method, Phase
+from .progress import log
+from .signals import Stopped, StopSignals
+from .step import Step
+
+FORMAT = 1
+STEPS_BETWEEN_VOTES = 8
+
+
+@dataclass
+class PhaseState:
+    index: int
+    steps: int
+    samples: Tensor
+    tensors: dict[str, Tensor]  # the method's parameters and all its buffers, teachers included
+    remembered: Tensor
+    momentum: list[Tensor]
+    totals: dict[str, Tensor]
+    scaler: dict[str, Any]
+
+    @classmethod
+    def of(cls, method: Method, phase: Phase, step: Step, index: int, steps: int) -> Self:
+        samples, remembered = torch.from_numpy(phase.samples), torch.from_numpy(method.remembered())
+        totals = {name: ranks.mean(total) for name, total in step.totals.items()}
+        return cls(
+            index, steps, samples, tensors_of(method), remembered, step.momentum(), totals, step.scaler.state_dict()
+        )
+
+    def restore(self, method: Method, labels: np.ndarray) -> None:
+        for name, tensor in tensors_of(method).items():
+            tensor.copy_(self.tensors[name])
+        method.remember(self.remembered.numpy(), labels[self.remembered.numpy()])
+
+    def restore_step(self, step: Step) -> None:
+        step.set_momentum(self.momentum)
+        step.totals = {name: total.to(step.hardware.device, copy=True) for name, total in self.totals.items()}
+        if self.scaler:
+            step.scaler.load_state_dict(self.scaler)
+
+
+@dataclass
+class RunState:
+    task: int = 0
+    metrics: list[dict[str, Any]] = field(default_factory=list)  # a row for each epoch
+    results: list[dict[str, Any]] = field(default_factory=list)  # one for each finished task
+    kept_momentum: list[Tensor] = field(default_factory=list)
+    phase: PhaseState | None = None
+
+
+def tensors_of(method: Method) -> dict[str, Tensor]:
+    return {name: tensor.detach() for name, tensor in (*method.named_parameters(), *method.named_buffers())}
+
+
+class Checkpoints:
+    """The two newest checkpoints in a folder. Rank 0 writes them, beside training."""
+
+    def __init__(self, folder: Path, interval_s: float) -> None:
+        self.folder, self.interval_s = folder, interval_s
+        self.signals = StopSignals()
+        self.saved_at = time.monotonic()
+        self.writer = ThreadPoolExecutor(1)
+        self.writing: Future[None] | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[Self]:
+        with self.signals.handled(), self.writer:
+            yield self
+            self.wait()
+
+    def due(self, step: int) -> bool:
+        due = bool(self.signals.received) or time.monotonic() - self.saved_at >= self.interval_s
+        if ranks.count() == 1:
+            return due
+        return step % STEPS_BETWEEN_VOTES == 0 and bool(ranks.largest(due))
+
+    def save(self, state: RunState) -> None:
+        """Start writing `state`. If any rank has been told to stop, finish writing and stop."""
+        if ranks.index() == 0:
+            self.wait()
+            content = {"format": FORMAT, **vars(state), "phase": vars(state.phase)}
+            copied = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), content)
+            self.writing = self.writer.submit(self.write, copied)
+        self.saved_at = time.monotonic()
+        if number := ranks.largest(self.signals.received):
+            ranks.on_first(self.wait)
+            log.info("Stopped and saved. The same command goes on from here.")
+            raise Stopped(number)
+
+    def write(self, content: dict[str, Any]) -> None:
+        older = self.paths()
+        serialised = io.BytesIO()  # torch.save would report a full disk as an unreadable RuntimeError
+        torch.save(content, serialised)
+        with replacing(self.folder / f"{int(older[0].stem) + 1 if older else 1:06}.pt") as file:
+            file.write(serialised.getbuffer())
+        for path in older[1:]:
+            path.unlink()
+
+    def wait(self) -> None:
+        if self.writing:
+            self.writing.result()
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.folder.glob("[0-9]" * 6 + ".pt"), reverse=True)
+
+    def load(self) -> RunState | None:
+        path = ranks.on_first(self.newest_whole)
+        if path is None:
+            return None
+        content = torch.load(path, weights_only=True)
+        if content.pop("format") > FORMAT:
+            raise UserError(f"{path} was written by a newer Onward: upgrade to go on with this run")
+        return RunState(**content | {"phase": PhaseState(**content["phase"])})
+
+    def newest_whole(self) -> Path | None:
+        for path in self.paths():
+            if is_whole(path):
+                return path
+            log.warning("The checkpoint %s is damaged; going on from an earlier point.", path)
+            path.replace(path.with_suffix(".damaged"))
+        return None
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except zipfile.BadZipFile:
+        return False

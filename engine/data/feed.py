@@ -1,0 +1,66 @@
+"""From held images to this rank's batches of views.
+
+Order and augmentation are functions of a key and of the position in the epoch, with no state. So a batch is the same
+on any number of ranks, resident or streamed, and after a resume.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import ranks
+from ..kernels.augment import View, draw, render
+from ..recipe import Data, Optimization
+from . import Images
+
+
+def steps_per_epoch(samples: int, optimization: Optimization) -> int:
+    full, rest = divmod(samples, optimization.batch_size)
+    return max(1, full + (rest > 0 and optimization.last_batch == "fill"))
+
+
+def epoch_order(
+    samples: np.ndarray, key: Sequence[int], optimization: Optimization, balance_by: np.ndarray | None = None
+) -> np.ndarray:
+    """The samples of each step, over all ranks. With labels in `balance_by`, every class is drawn equally often."""
+    generator = np.random.default_rng(key)
+    shape = steps_per_epoch(len(samples), optimization), optimization.batch_size
+    if balance_by is None:
+        return np.resize(generator.permutation(samples), shape)
+    weights = 1 / np.bincount(balance_by)[balance_by]
+    return generator.choice(samples, shape, p=weights / weights.sum())
+
+
+@dataclass(frozen=True)
+class Feed:
+    images: Images
+    samples: np.ndarray  # sorted; those that `images` holds
+    labels: np.ndarray  # indexed by sample
+    data: Data
+    device: torch.device
+    dtype: torch.dtype
+
+    def batches(
+        self, order: np.ndarray, views: Sequence[View], key: Sequence[int], first_step: int = 0
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Stacked views and labels for each row of `order`. The host's work is done at once, for all steps."""
+        if not np.isin(order, self.samples).all():
+            raise ValueError("a method asked for images that are neither of the task nor remembered")
+        columns = np.array_split(np.arange(order.shape[1]), ranks.count())[ranks.index()]
+        positions = np.arange(order.size).reshape(order.shape)[first_step:, columns]
+        samples = order.ravel()[positions]
+        rows = np.searchsorted(self.samples, samples)
+        drawn = draw(views, self.images.sizes[rows.ravel()], positions.ravel(), key, self.data.image_size)
+        parameters = self.upload(drawn.unflatten(0, rows.shape))
+        labels = self.upload(torch.from_numpy(self.labels[samples]))
+        size, mean, std = self.data.image_size, self.data.mean, self.data.std
+        return (
+            (render(pool, held, parameters[step], views, size=size, mean=mean, std=std, dtype=self.dtype), labels[step])
+            for step, (pool, held) in enumerate(self.images.batches(rows))
+        )
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor

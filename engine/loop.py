@@ -1,0 +1,100 @@
+"""The training loop. It runs any phase of any method."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from . import ranks
+from .checkpoint import Checkpoints, PhaseState, RunState
+from .cuda_graph import Graphed
+from .data.feed import Feed, epoch_order, steps_per_epoch
+from .errors import UserError
+from .hardware import Hardware
+from .methods.base import Method, Phase, Task
+from .optimizer import learning_rate, set_learning_rate
+from .progress import progress_bar
+from .recipe import Recipe
+from .step import Step, prepared_step
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, method: Method, hardware: Hardware, checkpoints: Checkpoints) -> None:
+        self.recipe, self.method, self.hardware, self.checkpoints = recipe, method, hardware, checkpoints
+        self.state = checkpoints.load() or RunState()
+
+    def learn(self, task: Task, feed: Feed) -> None:
+        """Train the task's phases.
+
+        To resume, the method's code runs again up to the interrupted phase, with no training, and the checkpoint then
+        replaces all that it did.
+        """
+        resumed, self.state.phase = self.state.phase, None
+        if resumed:
+            resumed.restore(self.method, task.labels)
+        for index, phase in enumerate(self.method.phases(task)):
+            if resumed is None or index > resumed.index:
+                self.fit(phase, feed, index)
+            elif index == resumed.index:
+                resumed.restore(self.method, task.labels)
+                self.fit(replace(phase, samples=resumed.samples.numpy()), feed, index, resumed)
+
+    def fit(self, phase: Phase, feed: Feed, index: int, resumed: PhaseState | None = None) -> None:
+        options = phase.optimization
+        steps = steps_per_epoch(len(phase.samples), options)
+        done = resumed.steps if resumed else 0
+        keeps_momentum = self.recipe.train.keep_momentum and index == 0
+
+        def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
+            key = self.recipe.seed, self.state.task, index, epoch
+            balance_by = feed.labels[phase.samples] if phase.class_balanced else None
+            return feed.batches(epoch_order(phase.samples, key, options, balance_by), phase.views, key, done % steps)
+
+        def save() -> None:
+            self.mean_terms(step, phase, steps)  # a diverged run must not replace a good checkpoint
+            self.checkpoints.save(replace(self.state, phase=PhaseState.of(self.method, phase, step, index, done)))
+
+        with (
+            prepared_step(self.method, phase, self.hardware) as step,
+            progress_bar(self.state.task, phase, done, steps) as progress,
+            self.checkpoints.signals.deferred(),
+        ):
+            if resumed:
+                resumed.restore_step(step)
+            elif keeps_momentum and self.state.kept_momentum:
+                step.set_momentum(self.state.kept_momentum)
+            run = Graphed(step) if self.hardware.cuda_graph else step
+            upcoming = batches(done // steps)
+            for epoch in range(done // steps, options.epochs):
+                started, done_before = time.perf_counter(), done
+                set_learning_rate(step.optimizer, learning_rate(options, epoch))
+                for images, labels in upcoming:
+                    if self.checkpoints.due(done):
+                        save()
+                    run(images, labels)
+                    done += 1
+                    progress.update(options.batch_size)
+                upcoming = batches(epoch + 1)  # while the device is still at work
+                terms = self.mean_terms(step, phase, steps)  # the epoch's one wait for the device
+                torch._foreach_zero_(list(step.totals.values()))
+                images_per_s = (done - done_before) * options.batch_size / (time.perf_counter() - started)
+                row = {"task": self.state.task, "phase": phase.name, "epoch": epoch, "images_per_s": images_per_s}
+                self.state.metrics.append({**row, "lr": learning_rate(options, epoch), **terms})
+                progress.set_postfix(loss=f"{terms['loss']:.3f}", refresh=False)
+            if keeps_momentum:
+                self.state.kept_momentum = step.momentum()
+            save()
+
+    def mean_terms(self, step: Step, phase: Phase, steps: int) -> dict[str, float]:
+        if not step.totals:
+            return {}
+        terms = dict(zip(step.totals, (ranks.mean(torch.stack([*step.totals.values()])) / steps).tolist(), strict=True))
+        if broken := [name for name, value in terms.items() if not math.isfinite(value)]:
+            raise UserError(
+                f"training diverged in task {self.state.task + 1} ({phase.name}): {', '.join(broken)} stopped being "
+                "finite. Try a lower learning rate or loss weight. The last good checkpoint is kept."
+            )
+        return terms

@@ -1,0 +1,55 @@
+"""IL-Baseline and its balanced-softmax variant BSCE (Jodelet et al., 2021)."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from ..models.heads import among
+from ..recipe import MethodOptions, Recipe
+from .base import Losses, Task
+from .baseline import Baseline, Pass
+
+
+def soft_cross_entropy(student: Tensor, teacher: Tensor, classes: Tensor, temperature: float) -> Tensor:
+    """Hinton's distillation among the masked classes, with no factor of T^2."""
+    return F.cross_entropy(among(student / temperature, classes), among(teacher / temperature, classes).softmax(1))
+
+
+class ILBaseline(Baseline):
+    class Options(MethodOptions):
+        temperature: PositiveFloat = 2.0
+        """Of the distillation."""
+        distillation: NonNegativeFloat = 1.0
+        """Weight of the distillation; 4 gives the factor T^2 that some implementations have."""
+
+    options: Options
+    distills = True
+
+    def retention(self, student: Pass, teacher: Pass, labels: Tensor) -> Losses:
+        return {"logits": soft_cross_entropy(student.outputs, teacher.outputs, self.old, self.options.temperature)}
+
+    def retention_weights(self, beta_kdl: float) -> dict[str, float]:
+        return {"logits": beta_kdl * self.options.distillation}
+
+    def betas(self, task: Task) -> tuple[float, float]:
+        old_share = task.classes.start / task.classes.stop
+        return 1 - old_share, old_share
+
+
+class BSCE(ILBaseline):
+    log_counts: Tensor
+
+    def __init__(self, recipe: Recipe, classes: int) -> None:
+        super().__init__(recipe, classes)
+        self.register_buffer("log_counts", torch.zeros(classes), persistent=False)
+
+    def begin(self, task: Task) -> None:
+        super().begin(task)
+        counts = np.bincount(task.labels[self.main_phase(task).samples], minlength=len(self.log_counts))
+        self.log_counts.copy_(torch.from_numpy(counts).log())
+
+    def classification(self, student: Pass, labels: Tensor) -> Tensor:
+        # log 0 masks the classes that are not in the training set.
+        return F.cross_entropy(student.outputs + self.log_counts, labels)

@@ -1,0 +1,79 @@
+"""The exemplars that a method keeps of past classes, and the classifier that they define."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from ..errors import UserError
+from ..models.heads import cosines
+from ..recipe import Recipe
+from .base import Scorer, Task
+
+HERDING_ROUNDS = 1000
+
+
+def herd(features: np.ndarray, count: int) -> np.ndarray:
+    """The rows whose running mean best follows the mean of all, most important first (iCaRL's released code)."""
+    unit = F.normalize(torch.from_numpy(features).double(), dim=1)
+    count = min(count, len(unit))
+    mu = unit.mean(0)
+    w = mu.clone()
+    picks: dict[int, None] = {}
+    for _ in range(HERDING_ROUNDS):
+        if len(picks) == count:
+            break
+        pick = int((unit @ w).argmax())
+        picks[pick] = None
+        w += mu - unit[pick]
+    return np.array([*(picks | dict.fromkeys(range(len(unit))))][:count], np.int64)
+
+
+class Exemplars:
+    def __init__(self, recipe: Recipe, classes: int) -> None:
+        self.options, self.seed, self.view = recipe.memory, recipe.seed, recipe.test_view
+        self.mirrors = recipe.views[recipe.method.view].flip > 0
+        self.of_class: dict[int, np.ndarray] = {}
+        if self.options.total is not None and self.options.total < classes:
+            raise UserError(
+                f"memory.total={self.options.total} is less than one exemplar for each of {classes} classes"
+            )
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.options.per_class or self.options.total)
+
+    @property
+    def samples(self) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.int64), *self.of_class.values()])
+
+    def restore(self, samples: np.ndarray, labels: np.ndarray) -> None:
+        self.of_class = {int(label): samples[labels == label] for label in np.unique(labels)}
+
+    def quota(self, label: int, seen: int) -> int:
+        if self.options.total is None:
+            return self.options.per_class or 0
+        return self.options.total // seen + (label < self.options.total % seen)
+
+    def update(self, task: Task) -> None:
+        """Choose exemplars of the task's classes; under a fixed total, older classes give up their last picks."""
+        if not self.enabled:
+            return
+        seen = task.classes.stop
+        if self.options.selection == "herding":
+            features = task.features(task.samples, self.view).cpu().numpy()
+            for label in task.classes:
+                picks = herd(features[task.labels[task.samples] == label], self.quota(label, seen))
+                self.of_class[label] = task.samples_of(label)[picks]
+        else:
+            for label in task.classes:
+                self.of_class[label] = np.random.default_rng([self.seed, label]).permutation(task.samples_of(label))
+        self.of_class = {label: samples[: self.quota(label, seen)] for label, samples in self.of_class.items()}
+
+    def nearest_mean(self, task: Task) -> Scorer:
+        """NME: the cosine to each class's mean unit feature. Mirror images count too, if training flips images."""
+        views = [self.view, replace(self.view, flip=1.0)] if self.mirrors else [self.view]
+        unit = torch.stack([F.normalize(task.features(self.samples, view), dim=1) for view in views]).mean(0)
+        means = torch.stack([rows.mean(0) for rows in unit.split([len(s) for s in self.of_class.values()])])
+        return lambda features: cosines(features, means)

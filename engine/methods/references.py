@@ -1,0 +1,25 @@
+"""The yardsticks of every comparison. Fine-tuning and joint training ignore the `memory` keys."""
+
+import sys
+
+from ..recipe import Memory, Recipe
+from .baseline import Baseline
+
+
+class Replay(Baseline):
+    """Cross-entropy on the task and the exemplars."""
+
+
+class FineTuning(Baseline):
+    """The lower bound: nothing is remembered."""
+
+    def __init__(self, recipe: Recipe, classes: int) -> None:
+        super().__init__(recipe.model_copy(update={"memory": Memory()}), classes)
+
+
+class Joint(Baseline):
+    """The upper bound: everything is remembered."""
+
+    def __init__(self, recipe: Recipe, classes: int) -> None:
+        everything = Memory(per_class=sys.maxsize, selection="random")
+        super().__init__(recipe.model_copy(update={"memory": everything}), classes)

@@ -1,0 +1,52 @@
+"""SGD for a phase, and its learning rate by epoch.
+
+Whatever acts on gradients is a group option or a pre-step hook, because DeepSpeed steps inside `backward`.
+"""
+
+import math
+
+import torch
+
+from .methods.base import Phase
+from .recipe import Optimization
+
+
+def learning_rate(options: Optimization, epoch: int) -> float:
+    warmup = options.warmup_epochs if options.warmup_epochs < options.epochs else options.epochs // 2
+    if epoch < warmup:
+        return options.warmup_lr + (options.lr - options.warmup_lr) * epoch / max(1, warmup - 1)
+    if options.schedule == "step":
+        passed = sum(epoch >= max(1, round(share * options.epochs)) for share in options.milestones)
+        return options.lr * options.step_factor**passed
+    cosine = (1 + math.cos(math.pi * (epoch - warmup) / (options.epochs - warmup))) / 2
+    return options.final_lr + (options.lr - options.final_lr) * cosine
+
+
+def make_optimizer(phase: Phase) -> torch.optim.SGD:
+    options = phase.optimization
+    by_scale: dict[float, list[torch.nn.Parameter]] = {}
+    for parameter in phase.parameters:
+        by_scale.setdefault(phase.gradient_scale.get(parameter, 1), []).append(parameter)
+    groups = [
+        {
+            "params": parameters,
+            "scale": scale,  # the rate times s with the decay over s equals the gradient times s
+            "weight_decay": options.weight_decay / scale,
+            "lr": torch.zeros((), device=parameters[0].device),  # a tensor, which a CUDA graph reads anew each time
+        }
+        for scale, parameters in by_scale.items()
+    ]
+    optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=True)
+    if (limit := phase.gradient_limit) is not None:
+        optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_value_(stepped(optimizer), limit))
+    return optimizer
+
+
+def stepped(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """The tensors that the optimiser updates. Under ZeRO they are flat shards, not the model's parameters."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"].fill_(lr * group["scale"])

@@ -1,0 +1,89 @@
+"""Collectives that compile and carry gradients. On one rank each is the identity.
+
+`torch.distributed` is asked, not Accelerate, which reports one process under DeepSpeed on CPUs.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .errors import UserError
+
+T = TypeVar("T")
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def mean(x: Tensor) -> Tensor:
+    """The mean of every rank's `x`."""
+    return _mean(x) if count() > 1 else x
+
+
+def whole_batch(rows: Tensor) -> Tensor:
+    """Every rank's rows, in rank order, for a loss that all ranks then compute alike."""
+    return _gather(rows) if count() > 1 else rows
+
+
+def largest(value: int) -> int:
+    """The largest of every rank's `value`, agreed among the hosts without waiting for any device."""
+    if count() == 1:
+        return value
+    tensor = torch.tensor(int(value))
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_hosts())
+    return int(tensor)
+
+
+@cache
+def _hosts() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo")
+
+
+def on_first(action: Callable[[], T]) -> T:
+    """Run `action` on rank 0 alone. Every rank gets its result, or its `UserError`."""
+    if count() == 1:
+        return action()
+    outcome: list[Any] = [None]
+    if index() == 0:
+        try:
+            outcome[0] = action()
+        except UserError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]
+
+
+@torch.library.custom_op("onward::mean_over_ranks", mutates_args=())
+def _mean(x: Tensor) -> Tensor:
+    share = x.contiguous() / count()
+    dist.all_reduce(share)
+    return share
+
+
+@torch.library.custom_op("onward::gather_over_ranks", mutates_args=())
+def _gather(rows: Tensor) -> Tensor:
+    gathered = _gathered_like(rows)
+    dist.all_gather(list(gathered.chunk(count())), rows.contiguous())
+    return gathered
+
+
+def _gathered_like(rows: Tensor) -> Tensor:
+    return rows.new_empty(count() * rows.shape[0], *rows.shape[1:])
+
+
+_mean.register_fake(lambda x: x.new_empty(x.shape))
+_mean.register_autograd(lambda _, gradient: _mean(gradient))
+_gather.register_fake(_gathered_like)
+# All ranks hold the same gradient, so summing it over ranks needs no communication.
+_gather.register_autograd(lambda _, gradient: gradient.chunk(count())[index()] * count())

@@ -1,0 +1,187 @@
+"""The keys of a recipe, their types and their defaults. A method's own keys stand beside the method."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    model_validator,
+)
+
+from .errors import suggestion
+from .kernels.augment import View
+
+Share = Annotated[float, Field(gt=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Data(Section):
+    root: Annotated[str, Field(min_length=1)] = "digits"
+    """A folder of shards, images or Parquet files, a CSV manifest, or `digits`, `cifar10`, `cifar100` or `svhn`."""
+    classes: PositiveInt | str | None = None
+    """A named class list, a file of class names, a count, or null for all."""
+    image_size: Annotated[int, Field(ge=8, le=1024)] = 32
+    """The side of every view, in pixels."""
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    """Subtracted from each channel, on a scale of 0 to 1."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    """Divides each channel."""
+    budget_gb: NonNegativeFloat | None = None
+    """Tasks larger than this are streamed. Null goes by the device's free memory."""
+
+
+class Scenario(Section):
+    base: PositiveInt | None = None
+    """Classes in the first task. Null means `increment`."""
+    increment: PositiveInt = 10
+    """Classes in each later task. The last takes what is left."""
+    order: Seed | list[NonNegativeInt] | str = "natural"
+    """A named order, `natural`, a list of labels, a seed for a shuffle, or `seed` to shuffle by the run's seed."""
+    tasks: PositiveInt | None = None
+    """Stop after this many tasks."""
+
+
+class Memory(Section):
+    per_class: NonNegativeInt | None = None
+    """Exemplars kept of each class. Setting it clears an inherited `total`."""
+    total: PositiveInt | None = None
+    """Exemplars kept in all, shared evenly by the classes seen. Setting it clears an inherited `per_class`."""
+    selection: Literal["herding", "random"] = "herding"
+    """How a class's exemplars are chosen."""
+
+    @model_validator(mode="after")
+    def one_budget(self) -> Self:
+        if self.per_class is not None and self.total is not None:
+            raise ValueError("set memory.per_class or memory.total, not both")
+        return self
+
+
+class Model(Section):
+    backbone: Literal["resnet18", "resnet34", "resnet50", "resnet32"] = "resnet18"
+    """`resnet32` is the three-stage CIFAR network."""
+    width: Annotated[int, Field(ge=4)] = 64
+    """Scales every layer; 64 is the standard network."""
+    stem: Literal["cifar", "cifar_padded", "imagenet", "podnet"] = "cifar"
+    """3x3; 3x3 with padding 2; 7x7 of stride 2 with max-pooling; or 3x3 of stride 1 with max-pooling."""
+    omit_relu: Literal["none", "last", "stages"] = "none"
+    """Leave out the ReLU after the last block (UCIR), or after each stage (PODNet)."""
+    zero_init_residual: bool = False
+    """Start each branch's last BatchNorm scale at 0."""
+    gates: Literal["none", "se", "two_stream"] = "none"
+    """Channel gates: ordinary squeeze-and-excitation, or Murata's, which read an ungated second stream."""
+
+
+class Optimization(Section):
+    """SGD for one phase."""
+
+    epochs: PositiveInt = 160
+    """Epochs per task."""
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    """Images per step, over all ranks."""
+    last_batch: Literal["fill", "drop"] = "fill"
+    """Fill an epoch's last batch from the start of its order, or drop it unless it is the only one."""
+    lr: PositiveFloat = 0.1
+    """The peak learning rate."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """SGD's momentum."""
+    weight_decay: NonNegativeFloat = 0.0
+    """On every trained parameter."""
+    schedule: Literal["cosine", "step"] = "cosine"
+    """How the rate changes, once an epoch. `step` with no milestones is constant."""
+    final_lr: NonNegativeFloat = 0.0
+    """Where the cosine ends."""
+    milestones: tuple[Share, ...] = ()
+    """The shares of the task after which `step` multiplies the rate by `step_factor`."""
+    step_factor: Share = 0.1
+    """See `milestones`."""
+    warmup_epochs: NonNegativeInt = 0
+    """Epochs of linear warm-up. One that would last the whole task is cut to half of it."""
+    warmup_lr: NonNegativeFloat = 0.0
+    """Where the warm-up starts."""
+
+
+class Train(Optimization):
+    first_lr: PositiveFloat | None = None
+    """The first task's peak rate. Null means `lr`."""
+    first_task_length: PositiveInt = 1
+    """The first task lasts this many times `epochs`."""
+    keep_momentum: bool = False
+    """Carry SGD's momentum from one task into the next."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the backbone's arithmetic; weights, statistics and losses stay fp32. `auto` is what the hardware has."""
+    compile: bool | Literal["auto", "aot_eager"] = "auto"
+    """`torch.compile` the loss. `auto` does on a GPU only; `aot_eager` traces without generating code."""
+    cuda_graph: bool = True
+    """Replay the whole step as one CUDA graph. Applies to runs on one GPU."""
+    checkpoint_minutes: NonNegativeFloat = 10.0
+    """Time between checkpoints. One is also written when a phase ends, and on a signal to stop."""
+
+    def of_task(self, index: int) -> Self:
+        if index > 0:
+            return self
+        return self.model_copy(update={"epochs": self.epochs * self.first_task_length, "lr": self.first_lr or self.lr})
+
+
+class MethodOptions(Section):
+    name: str
+    """Which method. Changing it drops the inherited keys of this section."""
+    view: str = "weak"
+    """The entry of `views` that the method trains on."""
+
+
+class Framework(Section):
+    alpha: Share = 0.7
+    """The classification loss's share beside SimSiam's. At 1 there is no SimSiam branch."""
+    attention_source: NonNegativeFloat = 1.0
+    """Weight that holds the gates' inputs still."""
+    attention_new: NonNegativeFloat = 1.0
+    """Weight that holds the gates still at the student's inputs."""
+    attention_old: NonNegativeFloat = 1.0
+    """Weight that holds the gates still at the teacher's inputs."""
+    view: str = "strong"
+    """The entry of `views` that SimSiam trains on."""
+    projector_width: PositiveInt | None = None
+    """Width of SimSiam's projector; its predictor's is a quarter. Null is 32 x `model.width`, so 2048."""
+
+
+class Recipe(Section):
+    out: Annotated[str, Field(min_length=1)] | None = None
+    """The run folder. Null is `runs/<recipe name>-<digest of the keys>`."""
+    seed: Seed = 0
+    """Fixes initial weights, sample order and augmentation."""
+    data: Data = Data()
+    scenario: Scenario = Scenario()
+    memory: Memory = Memory()
+    model: Model = Model()
+    views: dict[str, View] = Field(default_factory=dict)
+    """Augmentations by name. `test` is used for evaluation, herding and imprinting."""
+    method: SerializeAsAny[MethodOptions]
+    framework: Framework | None = None
+    """Murata et al.'s framework around the method, or null."""
+    train: Train = Train()
+
+    @property
+    def test_view(self) -> View:
+        return self.views.get("test", View())
+
+    @model_validator(mode="after")
+    def parts_fit(self) -> Self:
+        wanted = {"method.view": self.method.view}
+        if self.framework:
+            wanted["framework.view"] = self.framework.view
+            if self.model.gates == "none":
+                raise ValueError("the framework needs gates: set model.gates=two_stream, or framework=null")
+        for key, name in wanted.items():
+            if name not in self.views:
+                raise ValueError(f"{key}: `views` has no '{name}'. {suggestion(name, self.views)}")
+        return self

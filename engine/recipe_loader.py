@@ -1,0 +1,148 @@
+"""From YAML files, `extends:` and `key=value` overrides to a validated `Recipe`."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from functools import reduce
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError, create_model
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from .errors import UserError, suggestion
+from .kernels.augment import View
+from .methods import METHODS
+from .recipe import Recipe
+
+Tree = dict[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+
+SHIPPED = Path(str(files("onward.recipes")))
+PATH_KEYS = {"out", "data.root"}  # taken as typed: `out=1.10` is a folder, not a number
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def load_recipe(name: str | Path, overrides: Overrides = ()) -> Recipe:
+    """Read a recipe file, or the shipped recipe of that name, and apply the overrides in order."""
+    path = locate(str(name), Path())
+    recipe = validate(reduce(merge, [*file_layers(path), *override_layers(overrides)], {}))
+    if recipe.out is None:
+        digest = hashlib.sha256(recipe.model_dump_json().encode()).hexdigest()[:6]
+        recipe = recipe.model_copy(update={"out": f"runs/{path.stem}-{digest}"})
+    return recipe
+
+
+def locate(name: str, folder: Path, excluding: Path | None = None) -> Path:
+    """A file relative to `folder`, else a shipped recipe."""
+    typed = Path(name).expanduser()
+    for path in (folder / typed, folder / f"{typed}.yaml", SHIPPED / typed, SHIPPED / f"{typed}.yaml"):
+        if path.is_file() and path.resolve() != excluding:
+            return path.resolve()
+    raise UserError(
+        f"'{name}' is neither a recipe file nor a shipped recipe. {suggestion(typed.stem, shipped_recipes())}"
+    )
+
+
+def file_layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Tree]:
+    """The file's ancestors, then the file."""
+    if path in children:
+        raise UserError(f"recipes extend each other in a circle: {' -> '.join(p.name for p in (*children, path))}")
+    try:
+        tree = YAML(typ="safe").load(path.read_bytes())
+    except (OSError, YAMLError) as error:
+        raise UserError(f"cannot read the recipe {path}: {error}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"the recipe {path} must hold `key: value` lines")
+    parents = tree.pop("extends", [])
+    for parent in parents if isinstance(parents, list) else [parents]:
+        yield from file_layers(locate(str(parent), path.parent, excluding=path), (*children, path))
+    for key, value in tree.items():
+        yield nest(str(key), value)
+
+
+def override_layers(overrides: Overrides) -> Iterator[Tree]:
+    if isinstance(overrides, Mapping):
+        for key, value in overrides.items():
+            yield nest(key, str(value) if isinstance(value, Path) else value)
+        return
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not text:
+            raise UserError(f"the override '{override}' must read key=value, for example train.epochs=10")
+        try:
+            yield nest(key, text if key in PATH_KEYS else YAML(typ="safe").load(text))
+        except YAMLError:
+            raise UserError(f"{key}: cannot read the value '{text}'; a list reads [1,2,3]") from None
+
+
+def nest(dotted_key: str, value: Any) -> Tree:
+    return reduce(lambda inner, key: {key: inner}, reversed(dotted_key.split(".")), value)
+
+
+def merge(base: Tree, layer: Tree, section: str = "") -> Tree:
+    if section == "method" and layer.get("name", base.get("name")) != base.get("name"):
+        base = {}
+    if section == "memory" and (layer.get("per_class") is not None or layer.get("total") is not None):
+        base = base | {"per_class": None, "total": None}
+    merged = dict(base)
+    for key, value in layer.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value, key) if both_sections else value
+    return merged
+
+
+def validate(tree: Tree) -> Recipe:
+    name = str(tree["method"].get("name")) if isinstance(tree.get("method"), dict) else None
+    if name not in METHODS:
+        hint = suggestion(name, METHODS) if name else "A recipe that has `extends: c100_podnet` inherits one."
+        raise UserError(f"method.name must be one of {', '.join(METHODS)}. {hint}")
+    schema = create_model("Recipe", __base__=Recipe, method=(METHODS[name].Options, ...))
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        keys = ["extends", *keys_of(schema)]
+        if isinstance(tree.get("views"), dict):
+            keys += [f"views.{view}.{field.name}" for view in tree["views"] for field in fields(View)]
+        # A value that fits no side of a union fails once per side; the first says enough.
+        problems = {key_of(problem, tree): problem for problem in reversed(error.errors())}
+        raise UserError("\n".join(explain(key, problem, keys) for key, problem in problems.items())) from None
+
+
+def keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from keys_of(kind, f"{prefix}{name}.")
+
+
+def key_of(problem: ErrorDetails, tree: Any) -> str:
+    """The dotted key that the user wrote, without the names of types that pydantic adds."""
+    path = []
+    for part in problem["loc"]:
+        if isinstance(tree, dict) and part in tree:
+            path.append(str(part))
+            tree = tree[part]
+    while is_unknown_key(problem) and isinstance(tree, dict) and tree:
+        part, tree = next(iter(tree.items()))
+        path.append(str(part))
+    return ".".join(path)
+
+
+def is_unknown_key(problem: ErrorDetails) -> bool:
+    return problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+
+
+def explain(key: str, problem: ErrorDetails, keys: list[str]) -> str:
+    if is_unknown_key(problem):
+        misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+        return f"there is no recipe key '{key}'. {suggestion(key, misplaced or keys)}"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
+    return f"{key}={problem['input']!r} is impossible: {problem['msg'].replace('Input', 'it', 1)}"

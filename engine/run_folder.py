@@ -1,0 +1,115 @@
+"""The folder that a run leaves. It never replaces another run's files, and only rank 0 writes to it."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import safetensors.torch
+from filelock import FileLock, Timeout
+from ruamel.yaml import YAML
+from torch import Tensor
+
+from .errors import UserError
+from .files import replacing
+from .recipe import Recipe
+from .recipe_loader import load_recipe
+
+FORMAT = 1
+# A run may go on with other values for these: they change its place or its speed, not the experiment.
+FREE_KEYS = {"out", "data.root", "data.budget_gb", "train.compile", "train.cuda_graph", "train.checkpoint_minutes"}
+
+Summary = dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = self.path / "checkpoints"
+        self.lock = FileLock(self.path / ".lock", timeout=0)
+
+    def claim(self, recipe: Recipe, fingerprint: str) -> Summary | None:
+        """Lock the folder for this recipe and data. Returns what an earlier run of them has left there."""
+        if self.path.exists() and not (self.path / "summary.json").exists():
+            if not self.path.is_dir() or any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise UserError(f"{self.path} holds something that is not a run: choose another `out`")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"another process is running in {self.path}: wait for it, or choose another `out`"
+            ) from None
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}. Choose another `out`.") from None
+        earlier = self.summary() if (self.path / "summary.json").exists() else None
+        if earlier and (self.path / "recipe.yaml").exists():
+            if differences := [*differing_keys(self.recipe(), recipe)]:
+                raise UserError(f"{self.path} holds another run ({'; '.join(differences)}): choose another `out`")
+            if earlier["provenance"]["data"]["fingerprint"] != fingerprint:
+                raise UserError(f"{self.path} holds a run on other data than {recipe.data.root}: choose another `out`")
+        return earlier
+
+    def recipe(self) -> Recipe:
+        return load_recipe(self.path / "recipe.yaml")
+
+    def summary(self) -> Summary:
+        try:
+            summary = json.loads((self.path / "summary.json").read_bytes())
+            newer = summary["onward_run_format"] > FORMAT
+        except (OSError, ValueError, LookupError, TypeError):
+            raise UserError(f"{self.path} is not a run folder: it has no summary.json of Onward's") from None
+        if newer:
+            raise UserError(f"{self.path} was written by a newer Onward: upgrade to open it")
+        return summary
+
+    def model_path(self, task: int) -> Path:
+        return self.path / "tasks" / f"{task + 1:02}.safetensors"
+
+    def begin(self, recipe: Recipe, summary: Summary) -> None:
+        self.write_summary(summary)  # first, because it marks the folder as a run
+        yaml = YAML()
+        yaml.default_flow_style = None
+        with replacing(self.path / "recipe.yaml") as file:
+            yaml.dump(recipe.model_dump(mode="json"), file)
+
+    def write_summary(self, summary: Summary) -> None:
+        with replacing(self.path / "summary.json") as file:
+            file.write(json.dumps({"onward_run_format": FORMAT, **summary}, indent=2).encode())
+
+    def write_task(self, task: int, weights: Mapping[str, Tensor], predictions: pa.Table) -> None:
+        with replacing(self.model_path(task)) as file:
+            file.write(safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()}))
+        path = self.path / "predictions.parquet"
+        earlier = [pq.read_table(path, filters=[("task", "<", task)])] if path.exists() else []
+        with replacing(path) as file:
+            pq.write_table(pa.concat_tables([*earlier, predictions]), file)
+
+    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
+        columns = dict.fromkeys(name for row in rows for name in row)
+        with replacing(self.path / "metrics.parquet") as file:
+            pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in columns}), file)
+
+    def finish(self, summary: Summary) -> None:
+        with replacing(self.path / "model.safetensors") as file:
+            file.write(self.model_path(len(summary["tasks"]) - 1).read_bytes())
+        self.write_summary(summary)
+        shutil.rmtree(self.checkpoints)
+
+
+def differing_keys(there: Recipe, here: Recipe) -> Iterator[str]:
+    old, new = (dict(flatten(recipe.model_dump(mode="json"))) for recipe in (there, here))
+    for key in old | new:
+        if key not in FREE_KEYS and old.get(key) != new.get(key):
+            yield f"{key} is {json.dumps(old.get(key))} there and {json.dumps(new.get(key))} here"
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,42 @@
+"""Signals that ask a run to stop."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+
+
+class Stopped(SystemExit):
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+
+
+class StopSignals:
+    """During training a signal waits for a checkpoint. Elsewhere, or sent twice, it ends the run at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.deferring = False
+
+    def receive(self, number: int, _frame: object) -> None:
+        if self.received or not self.deferring:
+            raise Stopped(number)
+        self.received = number
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        with ExitStack() as previous:
+            if threading.current_thread() is threading.main_thread():  # no other may handle signals
+                for number in STOP_SIGNALS:
+                    previous.callback(signal.signal, number, signal.signal(number, self.receive))
+            yield
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self.deferring = True
+        try:
+            yield
+        finally:
+            self.deferring = False

@@ -1,0 +1,96 @@
+"""One training step of a phase: forward, backward and update, on whichever engine, with no wait for the device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from .hardware import Hardware
+from .methods.base import Losses, Method, Phase
+from .optimizer import make_optimizer, stepped
+
+
+def weighed(
+    loss: Callable[[Tensor, Tensor], Losses], weights: Losses, images: Tensor, labels: Tensor
+) -> tuple[Tensor, Losses]:
+    """The loss to differentiate and, for the log, its unweighted terms."""
+    terms = {name: term.float() for name, term in loss(images, labels).items()}
+    total = torch.stack([weights.get(name, 1) * term for name, term in terms.items()]).sum()
+    return total, {name: term.detach() for name, term in {**terms, "loss": total}.items()}
+
+
+class Objective(nn.Module):
+    """A phase as DDP and DeepSpeed see it: the parameters that it trains, and a forward pass."""
+
+    def __init__(self, phase: Phase, hardware: Hardware) -> None:
+        super().__init__()
+        self.trained = nn.ParameterList(phase.parameters)
+        self.loss, self.autocast, self.weighed = phase.loss, hardware.autocast, weighed
+        # As tensors, so that other weights need no other compiled graph.
+        self.weights = {name: torch.tensor(float(w), device=hardware.device) for name, w in phase.loss_weights.items()}
+        if hardware.compiler:
+            self.weighed = torch.compile(weighed, backend=hardware.compiler, fullgraph=True, dynamic=False)
+
+    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Losses]:
+        with self.autocast():
+            return self.weighed(self.loss, self.weights, images, labels)
+
+
+def enter_phase(method: Method, phase: Phase) -> None:
+    method.eval().requires_grad_(False)
+    for module in phase.training:
+        module.train()
+    for parameter in phase.parameters:
+        parameter.requires_grad_(True)
+
+
+class Step:
+    def __init__(self, phase: Phase, hardware: Hardware) -> None:
+        self.hardware, self.parameters = hardware, phase.parameters
+        self.optimizer = make_optimizer(phase)
+        self.objective, _ = hardware.accelerator.prepare(Objective(phase, hardware), self.optimizer)
+        for tensor in stepped(self.optimizer):  # now, so that the first step is like any other
+            self.optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
+        self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
+        self.totals: Losses = {}  # each term, summed over steps on the device
+
+    def __call__(self, images: Tensor, labels: Tensor) -> None:
+        loss, terms = self.objective(images, labels)
+        self.hardware.accelerator.backward(self.scaler.scale(loss))
+        if not self.hardware.deepspeed:  # whose `backward` has stepped already
+            self.scaler.unscale_(self.optimizer)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+        self.totals = self.totals or {name: torch.zeros_like(term) for name, term in terms.items()}
+        torch._foreach_add_([self.totals[name] for name in terms], list(terms.values()))
+
+    def momentum(self) -> list[Tensor]:
+        """Whole, for each of the phase's parameters."""
+        if not self.hardware.deepspeed:
+            return [self.optimizer.state[parameter]["momentum_buffer"] for parameter in self.parameters]
+        from deepspeed.utils import safe_get_full_optimizer_state
+
+        return [safe_get_full_optimizer_state(parameter, "momentum_buffer") for parameter in self.parameters]
+
+    def set_momentum(self, momentum: Sequence[Tensor]) -> None:
+        if not self.hardware.deepspeed:
+            for buffer, value in zip(self.momentum(), momentum, strict=True):
+                buffer.copy_(value)
+            return
+        from deepspeed.utils import safe_set_full_optimizer_state
+
+        self.objective.optimizer._lazy_init_hp_params_optimizer_state()  # it would wait for the first step
+        for parameter, value in zip(self.parameters, momentum, strict=True):
+            safe_set_full_optimizer_state(parameter, value.to(parameter.device).contiguous(), "momentum_buffer")
+
+
+@contextmanager
+def prepared_step(method: Method, phase: Phase, hardware: Hardware) -> Iterator[Step]:
+    """The engine lives for one phase, so between phases the model's weights are plain tensors that may be edited."""
+    enter_phase(method, phase)
+    try:
+        yield Step(phase, hardware)
+    finally:
+        hardware.accelerator.free_memory()

@@ -1,0 +1,2 @@
+extends: parts/c100_incremental.yaml
+method: {name: joint}

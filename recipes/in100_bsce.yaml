@@ -1,0 +1,2 @@
+extends: parts/in100_incremental.yaml
+method: {name: bsce}

@@ -1,0 +1,3 @@
+extends: parts/in100_incremental.yaml
+method: {name: il}
+train: {lr: 0.002}

@@ -1,0 +1,2 @@
+method: {name: ucir}
+model: {omit_relu: last}
