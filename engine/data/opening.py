@@ -9,6 +9,8 @@ from ..errors import UserError
 from .classes import assemble
 from .dataset import Dataset, Listing
 from .decoding import SourceSplit
+from .shards.layout import is_shard_folder
+from .shards.reading import list_shards
 from .sources.builtin import BUILT_IN
 from .sources.folder import list_folder
 from .sources.manifest import MANIFEST_SUFFIXES, list_manifest
@@ -22,13 +24,21 @@ def open_dataset(root: str | Path, classes: str | int | None = None) -> Dataset:
     `cifar10`, `cifar100` and `svhn`. `classes` is a named list, a file, a count (the first n) or None for all.
     """
     with unreadable_as_user_error():
-        return assemble(list_source(root), classes)
+        return assemble(list_shards(Path(root).expanduser()) if names_shards(root) else list_source(root), classes)
+
+
+def is_built_in(root: str | Path) -> bool:
+    return isinstance(root, str) and root in BUILT_IN  # a folder of that name is `./cifar10`
+
+
+def names_shards(root: str | Path) -> bool:
+    return not is_built_in(root) and is_shard_folder(Path(root).expanduser())
 
 
 def list_source(root: str | Path) -> Listing[SourceSplit]:
     path = Path(root).expanduser()
-    if isinstance(root, str) and root in BUILT_IN:  # a folder of that name is `./cifar10`
-        listing = BUILT_IN[root]()
+    if is_built_in(root):
+        listing = BUILT_IN[str(root)]()
     elif not path.exists():
         raise UserError(f"There is no data at '{root}'. Give a folder, a manifest or one of: {', '.join(BUILT_IN)}.")
     elif path.is_file() and path.suffix.lower() in MANIFEST_SUFFIXES:

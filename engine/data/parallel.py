@@ -1,7 +1,9 @@
 """Work on all cores: processes for Python-bound work, threads for decoders that release the GIL."""
 
+import gc
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -39,9 +41,19 @@ def threads() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=threads.cache_clear)
 
 
-def map_on_cores(function: Callable[[int], T], items: Sequence[int], description: str) -> Iterator[T]:
-    """`map` in forked workers, in order, in bounded memory and with a progress bar. A dead worker raises."""
-    with tqdm(total=len(items), desc=description, unit=" images", delay=1, disable=not _is_first_rank()) as progress:
+def map_on_cores(function: Callable[[int], T], items: Sequence[int], title: str, delay: float = 2) -> Iterator[T]:
+    """`map` in forked workers, in order and in bounded memory. A dead worker raises.
+
+    A progress bar appears after `delay` seconds.
+    """
+    with tqdm(
+        total=len(items),
+        desc=title,
+        unit=" images",
+        delay=delay,
+        mininterval=0.1 if sys.stderr.isatty() else 10,  # a log file keeps every update
+        disable=os.environ.get("RANK", "0") != "0",
+    ) as progress:
         for result in _map(function, items):
             progress.update()
             yield result
@@ -65,7 +77,13 @@ def _map(function: Callable[[int], T], items: Sequence[int]) -> Iterator[T]:
         multiprocessing_context="fork",
         generator=torch.Generator(),  # or it would draw from the global one, and change the run
     )
-    for results in loader:
+    # A worker's garbage collector must not free the parent's CUDA tensors: CUDA aborts in a forked process.
+    gc.freeze()
+    try:
+        chunks = iter(loader)
+    finally:
+        gc.unfreeze()
+    for results in chunks:
         yield from results
 
 
@@ -77,7 +95,3 @@ def _exit_with_parent(_worker: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"

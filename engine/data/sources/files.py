@@ -13,6 +13,7 @@ from PIL import Image
 from ...errors import UserError
 from ..dataset import Listing, digest
 from ..decoding import Source, SourceSplit
+from ..shards.layout import is_shard_folder
 from ..text import TEST_WORDS, bullets, split_word, tidy
 
 logger = logging.getLogger("onward")
@@ -26,7 +27,7 @@ def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """What a folder holds, by name, less hidden files, operating systems' clutter and shards converted into it."""
     with os.scandir(folder) as found:
         visible = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
-    kept = (entry for entry in visible if not (entry.is_dir() and Path(entry, "train.beton").exists()))
+    kept = (entry for entry in visible if not (entry.is_dir() and is_shard_folder(Path(entry))))
     return sorted(kept, key=lambda entry: (tidy(entry.name), entry.name))
 
 

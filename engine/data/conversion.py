@@ -1,0 +1,113 @@
+"""Any source to a shard folder, without ever losing what was there."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from .classes import assemble
+from .dataset import Dataset, Listing, digest
+from .decoding import SourceSplit
+from .opening import list_source, names_shards, open_dataset, unreadable_as_user_error
+from .shards.layout import FILES, INDEX, MANIFEST, Encoding, read_manifest
+from .shards.publishing import publish, staging
+from .sources.indexable import Indexable, list_indexable
+
+logger = logging.getLogger("onward")
+
+DEFAULT_ENCODING = Encoding()
+
+
+def convert(
+    source: str | Path | Indexable,
+    out: str | Path,
+    *,
+    test: Indexable | None = None,
+    class_names: Sequence[str] | None = None,
+    classes: str | int | None = None,
+    encoding: Encoding = DEFAULT_ENCODING,
+    skip_bad: bool = False,
+    overwrite: bool = False,
+) -> Dataset:
+    """Write a data set to the folder `out` as FFCV shards, and open them. If they are there already, only check them.
+
+    `source` is anything that `open_dataset` takes, or a map-style data set of (image, label) items. Only the latter
+    takes `test`, a second such data set, and `class_names`, the name of each label. An image is a Pillow image, a
+    path, encoded bytes, a uint8 array (height, width, channels) or a uint8 tensor (channels, height, width).
+    """
+    out = Path(out).expanduser().resolve()
+    try:
+        check_destination(out)
+        from .shards.writing import write_shards  # a missing FFCV should be reported before any work
+
+        with unreadable_as_user_error():
+            dataset = assemble(list_any(source, test, class_names), classes)
+            record = describe(dataset)
+        with staging(out) as staged:
+            existing = read_manifest(out) if check_destination(out) and not overwrite else None
+            if existing:
+                require_same_request(out, existing, dataset, encoding)
+                open_dataset(out).verify()
+            if existing and is_untouched(existing, record, skip_bad):
+                logger.info(f"{out} is up to date.")
+            else:
+                write_shards(staged, dataset, record, encoding, skip_bad)
+                # Files that were only copied or touched give the same index, and so are not something else.
+                if existing and read_manifest(staged)["index_sha256"] != existing["index_sha256"]:
+                    raise holds_other_shards(out, "the images have changed")
+                publish(staged, out)
+    except OSError as error:
+        raise UserError(f"Cannot write the shards to {out}: {error}. Nothing there was changed.") from None
+    return open_dataset(out)
+
+
+def list_any(
+    source: str | Path | Indexable, test: Indexable | None, class_names: Sequence[str] | None
+) -> Listing[SourceSplit]:
+    if not isinstance(source, str | Path):
+        return list_indexable(source, test, class_names)
+    if test is not None or class_names is not None:
+        raise UserError(f"`test` and `class_names` go with a map-style data set, not with '{source}'.")
+    if names_shards(source):
+        raise UserError(f"{source} holds shards already. Train on it, or convert the original images.")
+    return list_source(source)
+
+
+def describe(dataset: Dataset[SourceSplit]) -> dict[str, Any]:
+    stamps = [split.source.stamp(split.keys) for split in dataset.splits.values()]
+    record = {key: value for key, value in dataset.provenance.items() if key != "encoding"}
+    return {**record, "stamp": None if None in stamps else digest(stamps)}
+
+
+def check_destination(out: Path) -> bool:
+    """Whether `out` holds shards. Raises if it holds anything else, which even `overwrite` must not delete."""
+    if not out.exists():
+        return False
+    if not out.is_dir():
+        raise UserError(f"{out} is a file. Give a new folder for the shards.")
+    if out.is_mount() or out == Path.cwd():
+        raise UserError(f"{out} cannot be replaced in one step. Give a folder inside it, such as {out / 'shards'}.")
+    names = {path.name for path in out.iterdir() if not path.name.startswith((".DS_Store", "._"))}
+    if foreign := (names - FILES if MANIFEST in names or {INDEX} < names else names):
+        raise UserError(f"{out} holds other things than shards, such as '{min(foreign)}'. Give a new or empty folder.")
+    return bool(names)
+
+
+def require_same_request(out: Path, existing: dict[str, Any], dataset: Dataset, encoding: Encoding) -> None:
+    if existing["class_names"] != dataset.class_names:
+        raise holds_other_shards(out, "they have other classes")
+    if existing["encoding"] != asdict(encoding):
+        raise holds_other_shards(out, f"their encoding is {existing['encoding']}")
+    if existing["source"]["fingerprint"] != dataset.provenance["fingerprint"]:
+        raise holds_other_shards(out, f"they were made of other images, from {existing['source']['root']}")
+
+
+def is_untouched(existing: dict[str, Any], record: dict[str, Any], skip_bad: bool) -> bool:
+    same_files = record["stamp"] is not None and record["stamp"] == existing["source"]["stamp"]
+    return same_files and (skip_bad or not existing["skipped"])
+
+
+def holds_other_shards(out: Path, difference: str) -> UserError:
+    return UserError(f"{out} holds other shards: {difference}. Give a new folder, or replace them with --overwrite.")
