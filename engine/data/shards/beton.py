@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numba
 import numpy as np
@@ -128,16 +128,20 @@ class DecodeWhole(Operation):
 class Decoder:
     """The compiled pipeline of an FFCV loader. It releases the GIL, and any number of threads may call it."""
 
+    # The compiled stage takes the file as an argument, so the first loader's serves all, and is compiled once.
+    stage: ClassVar[Any] = None
+
     def __init__(self, path: Path) -> None:
         pipelines = {"image": PipelineSpec("image", decoder=DecodeWhole()), "label": None}
         with keeping_thread_counts():
             loader = Loader(str(path), batch_size=1, num_workers=1, os_cache=True, seed=0, pipelines=pipelines)
-        stages, _outputs = loader.code
-        self.stage, _results = stages[0]
+        if Decoder.stage is None:
+            stages, _outputs = loader.code
+            Decoder.stage, _results = stages[0]
         self.table = loader.reader.metadata
         with loader.memory_manager.schedule_epoch([]) as memory:
             self.storage = memory.state
         self.file_bytes: memoryview = self.storage[0].data
 
     def __call__(self, positions: np.ndarray, offsets: np.ndarray, pixels: np.ndarray) -> int:
-        return self.stage(positions, self.table, self.storage, (pixels, offsets), None)[0]
+        return Decoder.stage(positions, self.table, self.storage, (pixels, offsets), None)[0]
