@@ -5,12 +5,15 @@ value is a block of pixels. So a formula may use only operators, the primitives,
 chooses with `where`, not `if`. Values run from 0 to 255.
 """
 
+from collections.abc import Callable
+from typing import Any, cast
+
 import numpy as np
 from numba import njit
 
 from . import columns
 
-# Triton looks up the names in annotations too, so these are primitives as well.
+# Triton evaluates annotations, and refuses these types. Under these names it can be given its own.
 Row = np.ndarray
 Flag = bool
 RGB = tuple[float, float, float]
@@ -19,7 +22,8 @@ RGB = tuple[float, float, float]
 compiled = njit(fastmath=True, error_model="numpy", nogil=True)
 
 # The primitives. `f32` wraps each constant, because numba would widen the arithmetic around a bare one to float64.
-f32, floor, exp, minimum, maximum = np.float32, np.floor, np.exp, np.minimum, np.maximum
+f32: Callable[[float], float] = cast(Any, np.float32)
+floor, exp, minimum, maximum = np.floor, np.exp, np.minimum, np.maximum
 
 
 @compiled

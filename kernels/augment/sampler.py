@@ -37,9 +37,9 @@ class _Settings(NamedTuple):
     short_side: int
     padding: int
     bicubic: bool
-    chances: np.ndarray  # indexed by _FLIP to _SOLARIZE
-    strengths: np.ndarray  # indexed by operation
-    blur_sigma: np.ndarray
+    chances: tuple[float, ...]  # indexed by _FLIP to _SOLARIZE
+    strengths: tuple[float, ...]  # indexed by operation
+    blur_sigma: tuple[float, ...]
     max_blur_radius: int
 
 
@@ -75,9 +75,9 @@ def _settings(view: View, size: int) -> _Settings:
         short_side=round(size / view.center_fraction),
         padding=int(view.padding) if view.crop == "pad" else 0,
         bicubic=view.interpolation == "bicubic",
-        chances=np.array([view.flip, view.jitter, view.grayscale, view.blur, view.solarize], dtype=float),
-        strengths=np.array([view.brightness, view.contrast, view.saturation, view.hue], dtype=float),
-        blur_sigma=np.array(view.blur_sigma, dtype=float),
+        chances=tuple(map(float, (view.flip, view.jitter, view.grayscale, view.blur, view.solarize))),
+        strengths=tuple(map(float, (view.brightness, view.contrast, view.saturation, view.hue))),
+        blur_sigma=tuple(map(float, view.blur_sigma)),
         max_blur_radius=int(view.blur_window) // 2,
     )
 
@@ -178,6 +178,6 @@ def _below(stream: np.uint64, counter: int, bound: float) -> int:
     return int(_uniform(stream, counter, 0.0, bound))
 
 
-@njit(inline="always")
+@njit
 def _happens(view: _Settings, stream: np.uint64, choice: int) -> bool:
     return _uniform(stream, choice, 0.0, 1.0) < view.chances[choice]
