@@ -86,3 +86,12 @@ def check_inputs(axes: tuple[str, ...], **inputs: Tensor) -> None:
             raise ValueError(f"{first_name} and {name} must be on one device, not {first.device} and {tensor.device}")
         if not tensor.dtype.is_floating_point or (tensor.dtype == torch.float64 and tensor.is_cuda):
             raise TypeError(f"{name} must be float32, bfloat16 or float16 (or float64 on a CPU), not {tensor.dtype}")
+
+
+def ceil_div(total: int, step: int) -> int:
+    """Triton has this and the next too, but its versions cost microseconds a call outside a kernel."""
+    return -(-total // step)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()

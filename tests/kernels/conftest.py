@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-SHARED_MEMORY_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block may ask for
+SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that one block may ask for
 
 
 def _switch_interpreter_on():
@@ -63,7 +63,7 @@ def compile_for(monkeypatch, tmp_path):
     """`compile_for(90, function, *args, **kwargs)` returns a `Binary` for each kernel that the function launches.
 
     Nothing runs, so pass CPU or meta tensors. Each kernel is specialised on its arguments as in a real launch, and
-    must fit in the shared memory of the architecture, 80 or 90.
+    must fit in the shared memory of the architecture: 80, 86 or 90.
     """
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
@@ -90,4 +90,5 @@ def compile_for(monkeypatch, tmp_path):
             assert binary.shared_bytes <= SHARED_MEMORY_BYTES[architecture], binary.name
         return binaries
 
+    call.shared_bytes = SHARED_MEMORY_BYTES
     return call
