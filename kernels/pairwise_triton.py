@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import triton
 from torch import Tensor
 
 from .operators import ceil_div, next_power_of_2
@@ -30,7 +31,7 @@ NORMALISED_ROWS = 16
 
 @functools.cache
 def shared_memory_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 @functools.cache
@@ -84,7 +85,7 @@ def loss_and_gradient(problem: Problem) -> tuple[Tensor, Tensor]:
 
     scales = math.log2(math.e) / problem.temperature, math.log2(math.e) / problem.teacher_temperature
     shared = first, last, count, *scales, target.value, padded, row, exact, exact_teacher
-    fit = last - first >= TALL_TILES_FROM, lanes * (1 + exact), matrices, shared_memory_bytes(student.device)
+    fit = last - first >= TALL_TILES_FROM, lanes, matrices, shared_memory_bytes(student.device)
 
     tile = choose_tile(STATISTICS_TILES, *fit)
     sweep_statistics[(ceil_div(last - first, tile.rows), directions)](

@@ -1,7 +1,7 @@
 """POD in numba, an image to a thread, so that the pooled sums never leave the cache.
 
-Maps are seen as (batch, planes, height, width, lanes). The channels are the lanes in channels-last memory and the planes
-otherwise, so the loops follow the memory in both. Pooled sums are (planes, height + width, lanes).
+Maps are seen as (batch, planes, height, width, lanes). The channels are the lanes in channels-last memory and the
+planes otherwise, so the loops follow the memory in both. Pooled sums are (planes, height + width, lanes).
 """
 
 from collections.abc import Callable

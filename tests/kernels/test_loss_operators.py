@@ -238,7 +238,8 @@ def test_the_benchmarks_baseline_computes_the_same_loss(name):
 
 def test_the_benchmark_reports_each_case(tmp_path, capsys):
     path = tmp_path / "results.json"
-    bench.main([*["--device", "cpu", "--losses", "supcon", "--rows", "8", "64", "--widths", "4", "--seconds", "0", "--json"], str(path)])
+    options = "--device cpu --losses supcon --rows 8 64 --widths 4 --seconds 0 --json"
+    bench.main([*options.split(), str(path)])
     small, large = json.loads(path.read_text())["results"]
     assert (small["shape"], large["shape"]) == ([8, 4], [64, 4])
     assert large["eager_mb"] > small["eager_mb"] > 0
