@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +12,13 @@ import numpy as np
 from ..errors import UserError, suggestion
 from .dataset import Dataset, Listing, Split, SplitT, digest
 from .protocols import CLASS_LISTS
-from .text import SHOWN_ITEMS, bullets, read_lines, tidy, words
+from .text import SHOWN_ITEMS, bullets, heading, read_lines, tidy
 
 logger = logging.getLogger("onward")
 
 TEST_FRACTION = 0.2
 SPLIT_SEED = 0
-HEADER_WORDS = {"class", "classes", "label", "labels", "name", "names", "category", "wnid", "synset"}
+HEADINGS = {"class", "classes", "classname", "label", "labels", "name", "category", "wnid", "synset"}
 
 
 def assemble(listing: Listing[SplitT], classes: str | int | None) -> Dataset[SplitT]:
@@ -73,7 +74,7 @@ def read_class_list(path: Path, known: set[str]) -> list[str]:
         if line.strip(',;\t"'):
             readings = [line, *(tidy(next(csv.reader([line], delimiter=mark))[0]) for mark in ",;\t")]
             names.append(next((reading for reading in readings if reading in known), line))
-    if names and names[0] not in known and HEADER_WORDS.issuperset(words(names[0]) or [""]):
+    if names and names[0] not in known and heading(re.split("[,;\t]", names[0])[0]) in HEADINGS:
         del names[0]
     if not names:
         raise UserError(f"{path} lists no classes. Write one class name a line.")

@@ -35,7 +35,7 @@ class Split(ABC):
         """Write the RGB bytes of measured samples into `pixels`, each at its offset. Threads may call it at once."""
 
 
-SplitT = TypeVar("SplitT", bound=Split, covariant=True)
+SplitT = TypeVar("SplitT", bound=Split)
 
 
 @dataclass(frozen=True)

@@ -49,10 +49,8 @@ def hold(split: Split, samples: np.ndarray, device: torch.device, budget_bytes: 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return psutil.virtual_memory().available // local_ranks()
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    # What the allocator has cached is mostly the activations' room, so it counts only up to what is really free.
-    free = torch.cuda.mem_get_info(device)[0]
-    return free + min(cached, free)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # the last task's pool, for one
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 class Images(ABC):

@@ -68,7 +68,7 @@ def _map(function: Callable[[int], T], items: Sequence[int]) -> Iterator[T]:
     if done == len(items):
         return
     chunk = max(1, round(done * CHUNK_SECONDS / PROBE_SECONDS))
-    loader = DataLoader(
+    loader: DataLoader = DataLoader(
         items[done:],  # type: ignore[arg-type]
         batch_size=chunk,
         collate_fn=lambda batch: [function(item) for item in batch],

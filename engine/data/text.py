@@ -18,13 +18,15 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
 
 
-def words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", name.lower())
+def heading(cell: str) -> str:
+    """A column's heading, less case, quotes, spaces and underscores."""
+    return re.sub(r"[\W_]", "", cell.lower())
 
 
 def split_word(name: str) -> str | None:
-    """The word by which a name such as `Train` or `val-00000-of-00002` refers to a split."""
-    return next((word for word in words(name) if word in TRAIN_WORDS + TEST_WORDS), None)
+    """The word by which a name such as `Train` or `val-00000-of-00002` refers to a split. `train_test` names none."""
+    found = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if word in TRAIN_WORDS + TEST_WORDS]
+    return found[0] if len({word in TRAIN_WORDS for word in found}) == 1 else None
 
 
 def bullets(items: Iterable[object]) -> str:

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torchvision
 from data_helpers import write_folder
@@ -13,6 +15,14 @@ def no_downloads(monkeypatch, tmp_path):
     monkeypatch.setenv("ONWARD_DATA", str(tmp_path / "downloads"))
     monkeypatch.setattr(torchvision.datasets.cifar, "download_and_extract_archive", refuse)
     monkeypatch.setattr(torchvision.datasets.svhn, "download_url", refuse)
+
+
+@pytest.fixture(autouse=True)
+def messages_reach_caplog(monkeypatch):
+    """A run gives the logger a handler of its own and stops it propagating, unless it has one already."""
+    logger = logging.getLogger("onward")
+    monkeypatch.setattr(logger, "handlers", [logging.NullHandler()])
+    monkeypatch.setattr(logger, "propagate", True)
 
 
 @pytest.fixture

@@ -136,6 +136,11 @@ def test_a_faulty_folder_is_refused(folder, spoil, message):
         open_dataset(folder)
 
 
+def test_splits_inside_a_class_are_not_mixed(folder):
+    with pytest.raises(UserError, match="images is in the place of a class"):
+        open_dataset(folder.parent)
+
+
 def test_a_class_too_small_to_split_is_named(tmp_path):
     save(write_folder(tmp_path, val=None) / "train/dog/0.png", picture(0))
     with pytest.raises(UserError, match="dog has 1"):

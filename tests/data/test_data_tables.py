@@ -72,8 +72,21 @@ def test_a_faulty_manifest_is_refused(folder, text, message):
         open_dataset(folder / "list.csv").verify()
 
 
+def test_a_manifest_may_spell_accents_otherwise_than_the_disk(tmp_path):
+    write_folder(tmp_path, name="{}\u00e9.png")
+    (tmp_path / "list.csv").write_text(MANIFEST.replace(".png", "e\u0301.png"))
+    assert_standard(open_dataset(tmp_path / "list.csv"))
+
+
 @pytest.mark.parametrize(
-    "text", ["cat\nant", "\ufeffcat\r\nant\r\n\r\n", 'Class name,\n"cat",\n"ant",\n,\n', " cat ;a pet\nant;an insect\n"]
+    "text",
+    [
+        "class,note\ncat,a\nant,b",
+        "cat\nant",
+        "\ufeffcat\r\nant\r\n\r\n",
+        'Class name,\n"cat",\n"ant",\n,\n',
+        " cat ;a pet\nant;an insect\n",
+    ],
 )
 def test_a_class_list_gives_the_labels_its_order(folder, tmp_path, text):
     (tmp_path / "classes.txt").write_bytes(text.encode())
@@ -86,7 +99,12 @@ def test_a_class_list_gives_the_labels_its_order(folder, tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("bea\nant", "'bea'. Did you mean 'bee'"), ("ant\nbee\nant", "more than once:\n  ant"), ("\n", "no classes")],
+    [
+        ("bea\nant", "'bea'. Did you mean 'bee'"),
+        ("ant\nbee\nant", "more than once:\n  ant"),
+        ("\n", "no classes"),
+        ("class_5\nant", "lacks 1"),
+    ],
 )
 def test_a_faulty_class_list_is_refused(folder, tmp_path, text, message):
     (tmp_path / "classes.txt").write_text(text)
@@ -161,6 +179,13 @@ def test_a_test_split_with_withheld_labels_is_not_used(tmp_path):
     write_parquet(tmp_path / "train.parquet", samples("train"))
     write_parquet(tmp_path / "test.parquet", [(-1, array) for *_, array in samples("val")])
     assert open_dataset(tmp_path).provenance["test_split"]["made"]
+
+
+def test_a_file_that_names_two_splits_is_not_trained_on(tmp_path, caplog):
+    for name, split in (("train", "train"), ("val", "val"), ("train_split_test", "val")):
+        write_parquet(tmp_path / f"{name}.parquet", samples(split))
+    assert_standard(open_dataset(tmp_path))
+    assert "train_split_test" in caplog.text
 
 
 def test_a_parquet_file_beside_an_image_folder_is_not_the_data(tmp_path):

@@ -135,6 +135,7 @@ def measure_loading(case: Case, folder: Path, shards: Path, device: torch.device
         epochs["DataLoader, Pillow's blur"] = partial(stock_epoch, stock_loader(pillow_blur=True))
     split = open_dataset(shards).train
     with ExitStack() as held:
+        held.callback(epochs.clear)  # ends the loaders' workers before anything else is timed
         for name, budget in (("onward, streamed", 0), ("onward, resident", 1 << 62)):
             epochs[name] = partial(onward_epoch, held.enter_context(hold(split, np.arange(len(split)), device, budget)))
         seconds: dict[str, list[float]] = {name: [] for name in epochs}

@@ -80,7 +80,7 @@ class Writer:
         self.allocator.fp.flush()
         self.writer.header["num_samples"] = self.count
         self.writer.metadata_sm = SimpleNamespace(buf=self.table.tobytes())
-        self.writer.finalize(self.allocator.allocations)
+        self.writer.finalize([self.allocator.allocations])  # as one item, or FFCV makes an array of each
 
 
 def read_tables(path: Path) -> dict[str, np.ndarray]:

@@ -55,7 +55,10 @@ class Encoding:
 
 
 def is_shard_folder(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or (folder / BETONS["train"]).exists()
+    """True also for a copy that lacks the manifest, but not for an image folder with its owner's FFCV files in it."""
+    if (folder / MANIFEST).exists():
+        return True
+    return (folder / BETONS["train"]).exists() and not any(path.is_dir() for path in folder.iterdir())
 
 
 def damaged(path: Path, cause: str, images: Iterable[str] = ()) -> UserError:

@@ -18,7 +18,7 @@ from ..text import TEST_WORDS, bullets, split_word, tidy
 
 logger = logging.getLogger("onward")
 
-CLUTTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini"}
+CLUTTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "lost+found", "$recycle.bin"}
 SAMPLED_FILES = 64
 SAMPLED_BYTES = 1 << 16
 
@@ -117,7 +117,7 @@ def list_files(
 
 def refuse_overlap(train: Files, test: Files) -> None:
     def suspects(files: Files, others: Files) -> dict[str, int]:
-        keys = np.flatnonzero(np.isin(files.status["inode"], others.status["inode"]))
+        keys = np.flatnonzero(np.isin(files.status["inode"], others.status["inode"])).tolist()
         return {os.path.realpath(files.paths[key]): key for key in keys}
 
     trained, tested = suspects(train, test), suspects(test, train)

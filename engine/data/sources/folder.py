@@ -78,8 +78,11 @@ def is_flat(folder: Path) -> bool:
 
 
 def read_classes(folder: Path, ignored: list[str]) -> dict[str, list[str]]:
-    classes = defaultdict(list)
+    classes: dict[str, list[str]] = defaultdict(list)
     for class_folder in subfolders(folder):
+        # Taking all that is below it for one class would mix test images into training.
+        if nested := [inner for inner in subfolders(class_folder) if inner.name.lower() in TRAIN_WORDS]:
+            raise UserError(f"{class_folder} is in the place of a class, but holds '{nested[0].name}'. {LAYOUT}")
         classes[tidy(class_folder.name)] += images_below(class_folder, ignored)
     loose = [path for path in folder.iterdir() if has_image_suffix(path.name) and not path.name.startswith(".")]
     if loose := [path for path in loose if not path.is_dir()]:

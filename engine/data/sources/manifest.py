@@ -2,6 +2,7 @@
 
 import csv
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +10,11 @@ from pathlib import Path
 from ...errors import UserError
 from ..dataset import Listing
 from ..decoding import SourceSplit
-from ..text import TRAIN_WORDS, bullets, read_lines, split_word, tidy, words
+from ..text import TRAIN_WORDS, bullets, heading, read_lines, split_word, tidy
 from .files import list_files, preferred_test
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
-# The headings that a column may have, best first, less case, spaces and underscores.
+# The headings that a column may have, best first.
 HEADINGS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
     "label": ("label", "class", "classname", "labels", "category"),
@@ -27,7 +28,7 @@ def list_manifest(file: Path) -> Listing[SourceSplit]:
     first_line: dict[str, int] = {}
     problems = []
     for line, row in read_rows(file):
-        path = os.path.normpath(file.parent / row["path"].replace("\\", "/"))
+        path = locate(file.parent, row["path"])
         split = split_word(row.get("split", "train"))
         if empty := [column for column, cell in row.items() if not cell]:
             problems.append(f"line {line} has no {empty[0]}")
@@ -47,6 +48,15 @@ def list_manifest(file: Path) -> Listing[SourceSplit]:
     train, test = splits.pop("train"), preferred_test(splits)
     provenance = {"kind": "manifest", "test_split": {"made": False, "name": test}}
     return list_files(file.parent, train, splits[test] if test else None, provenance)
+
+
+def locate(folder: Path, written: str) -> str:
+    """The file that a cell means, though it was written on Windows, or on macOS with its decomposed accents."""
+    path = folder / (written := written.replace("\\", "/"))
+    if not written.isascii():
+        spellings = (path, *(folder / unicodedata.normalize(form, written) for form in ("NFC", "NFD")))
+        path = next(filter(Path.exists, spellings), path)
+    return os.path.normpath(path)
 
 
 def read_rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -78,6 +88,6 @@ def find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def find_columns(header: list[str]) -> dict[str, int]:
-    headings = ["".join(words(cell)) for cell in header]
+    headings = [heading(cell) for cell in header]
     found = {column: [headings.index(name) for name in names if name in headings] for column, names in HEADINGS.items()}
     return {column: positions[0] for column, positions in found.items() if positions}
