@@ -1,6 +1,7 @@
 """Everything that a run needs to go on exactly where it stopped, on any number of ranks."""
 
 import io
+import math
 import time
 import zipfile
 from collections.abc import Iterator
@@ -64,6 +65,7 @@ class RunState:
     metrics: list[dict[str, Any]] = field(default_factory=list)  # a row for each epoch
     results: list[dict[str, Any]] = field(default_factory=list)  # one for each finished task
     kept_momentum: list[Tensor] = field(default_factory=list)
+    kept_for_evaluation: dict[str, Tensor] = field(default_factory=dict)
     phase: PhaseState | None = None
 
 
@@ -72,9 +74,9 @@ def tensors_of(method: Method) -> dict[str, Tensor]:
 
 
 class Checkpoints:
-    """The two newest checkpoints in a folder. Rank 0 writes them, beside training."""
+    """The two newest checkpoints in a folder. Rank 0 writes them, beside training. With no folder there are none."""
 
-    def __init__(self, folder: Path, interval_s: float) -> None:
+    def __init__(self, folder: Path | None = None, interval_s: float = math.inf) -> None:
         self.folder, self.interval_s = folder, interval_s
         self.signals = StopSignals()
         self.saved_at = time.monotonic()
@@ -95,22 +97,22 @@ class Checkpoints:
 
     def save(self, state: RunState) -> None:
         """Start writing `state`. If any rank has been told to stop, finish writing and stop."""
-        if ranks.index() == 0:
+        if self.folder and ranks.index() == 0:
             self.wait()
             content = {"format": FORMAT, **vars(state), "phase": vars(state.phase)}
             copied = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), content)
-            self.writing = self.writer.submit(self.write, copied)
+            self.writing = self.writer.submit(self.write, self.folder, copied)
         self.saved_at = time.monotonic()
         if number := ranks.largest(self.signals.received):
             ranks.on_first(self.wait)
             log.info("Stopped and saved. The same command goes on from here.")
             raise Stopped(number)
 
-    def write(self, content: dict[str, Any]) -> None:
+    def write(self, folder: Path, content: dict[str, Any]) -> None:
         older = self.paths()
         serialised = io.BytesIO()  # torch.save would report a full disk as an unreadable RuntimeError
         torch.save(content, serialised)
-        with replacing(self.folder / f"{int(older[0].stem) + 1 if older else 1:06}.pt") as file:
+        with replacing(folder / f"{int(older[0].stem) + 1 if older else 1:06}.pt") as file:
             file.write(serialised.getbuffer())
         for path in older[1:]:
             path.unlink()
@@ -121,7 +123,7 @@ class Checkpoints:
 
     def paths(self) -> list[Path]:
         """Newest first."""
-        return sorted(self.folder.glob("[0-9]" * 6 + ".pt"), reverse=True)
+        return sorted(self.folder.glob("[0-9]" * 6 + ".pt"), reverse=True) if self.folder else []
 
     def load(self) -> RunState | None:
         path = ranks.on_first(self.newest_whole)

@@ -10,77 +10,68 @@ import pyarrow as pa
 import torch
 
 from . import ranks
-from .checkpoint import Checkpoints
-from .data import hold
-from .data.feed import Feed
-from .data.scenario import Labelled, Stage, TaskSequence
+from .checkpoint import Checkpoints, RunState
+from .data.feed import Feed, open_feed
+from .data.scenario import TaskSequence
 from .errors import UserError
-from .evaluation.accuracy import Result, score
+from .evaluation.classification import ClassificationEvaluator
 from .evaluation.features import extract
+from .evaluation.representation import RepresentationEvaluator
 from .hardware import Hardware
 from .loop import Trainer
 from .methods import build_method
-from .methods.base import Task
-from .recipe import Recipe
+from .methods.base import Plan, Task
+from .recipe import Evaluation, Optimization, Recipe
+from .seeding import seeded
 
 
 class Experiment:
     def __init__(self, recipe: Recipe, tasks: TaskSequence) -> None:
-        self.recipe, self.tasks = recipe, tasks
+        self.recipe, self.tasks, self.state = recipe, tasks, RunState()
         self.hardware = Hardware(recipe.train)
-        if recipe.train.batch_size % ranks.count():
-            raise UserError(f"train.batch_size={recipe.train.batch_size} does not divide among {ranks.count()} ranks")
         with seeded(recipe.seed):
-            self.method = build_method(recipe, len(tasks.class_names)).to(self.hardware.device)
-        if not self.hardware.deepspeed:  # which flattens parameters in their logical order
-            self.method.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.method = build_method(recipe, Plan(len(tasks.class_names), len(tasks.stages)))
+        self.refuse_mismatches()
+        self.hardware.place(self.method)
+        evaluator = ClassificationEvaluator if self.method.classifies else RepresentationEvaluator
+        self.evaluator = evaluator(self.method, tasks, self.hardware)
         if self.hardware.compiler:
             torch.compiler.reset()  # graphs of earlier runs in this process would count towards the limit
 
+    def refuse_mismatches(self) -> None:
+        recipe, name = self.recipe, self.recipe.method.name
+        for section in recipe.train, recipe.evaluation.linear_probe, *dict(recipe.method).values():
+            if isinstance(section, Optimization) and section.batch_size % ranks.count():
+                raise UserError(f"a batch_size of {section.batch_size} does not divide among {ranks.count()} ranks")
+        if not self.method.classifies:
+            return
+        if isinstance(recipe.data.root, list) or recipe.scenario.kind != "classes" or recipe.scenario.skip:
+            raise UserError(f"{name} needs one data.root, scenario.kind=classes and scenario.skip=0")
+        if recipe.evaluation != Evaluation():
+            raise UserError(f"{name} is tested by its classifier: give the `evaluation` keys to `onward eval` instead")
+
     def run(self, checkpoints: Checkpoints) -> Iterator[pa.Table]:
         """Go on from the newest checkpoint, if there is one. Yields the test predictions after each task."""
-        trainer = Trainer(self.recipe, self.method, self.hardware, checkpoints)
-        self.state = trainer.state
-        if self.state.phase:
-            self.state.phase.restore(self.method, self.tasks.train.labels)
-        with self.feed(self.tasks.test, self.tasks.test.samples_in(range(len(self.tasks.class_names)))) as test:
-            for stage in self.tasks.stages[self.state.task :]:
-                started, self.state.task = time.perf_counter(), stage.index
-                with self.feed(self.tasks.train, np.union1d(stage.samples, self.method.remembered())) as feed:
-                    features = partial(extract, self.method.backbone, self.hardware, feed)
-                    task = Task(stage.index, stage.classes, stage.samples, feed.labels, features)
-                    with seeded(self.recipe.seed, stage.index + 1):
-                        trainer.learn(task, feed)
-                    scores, predictions = self.test(stage, task, test)
+        trainer = Trainer(self.method, self.hardware, checkpoints)
+        self.state, self.evaluator.kept = trainer.state, trainer.state.kept_for_evaluation
+        trainer.after_epoch = self.evaluator.after_epoch
+        if self.state.phase:  # now, because the task's feed must hold what was remembered
+            self.state.phase.restore(self.method, self.tasks.stages[self.state.task].source.labels)
+        with self.evaluator:
+            for index in range(self.state.task, len(self.tasks.stages)):
+                started, self.state.task = time.perf_counter(), index
+                with self.task(index) as (task, feed), seeded(self.recipe.seed, index + 1):
+                    trainer.learn(task, feed)
+                    result, predictions = self.evaluator.after_task(task)
                 seconds = time.perf_counter() - started
-                self.state.results.append({"classes": stage.classes.stop, "seconds": seconds, "scores": scores})
+                self.state.results.append({"classes": task.classes.stop, "seconds": seconds, **result})
                 yield predictions
 
-    @torch.no_grad()
-    def test(self, stage: Stage, task: Task, test: Feed) -> tuple[Result, pa.Table]:
-        samples = self.tasks.test.samples_in(range(stage.classes.stop))
-        features = extract(self.method.backbone, self.hardware, test, samples, self.recipe.test_view)
-        predicted = {
-            name: scorer(features)[:, : stage.classes.stop].argmax(1).cpu().numpy()
-            for name, scorer in self.method.scorers(task).items()
-        }
-        labels = test.labels[samples]
-        scores = score(predicted, labels, [seen.classes for seen in self.tasks.stages[: stage.index + 1]])
-        return scores, pa.table(
-            {"task": np.full(len(samples), stage.index), "sample": samples, "label": labels, **predicted}
-        )
-
     @contextmanager
-    def feed(self, source: Labelled, samples: np.ndarray) -> Iterator[Feed]:
-        data, device = self.recipe.data, self.hardware.device
-        budget_bytes = None if data.budget_gb is None else int(data.budget_gb * 1e9)
-        with hold(source.split, samples, device, budget_bytes) as images:
-            yield Feed(images, samples, source.labels, data, device, self.hardware.dtype)
-
-
-@contextmanager
-def seeded(*key: int) -> Iterator[None]:
-    """Weights are drawn on the CPU, so they are the same on every device. The caller's generator is left alone."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
-        yield
+    def task(self, index: int) -> Iterator[tuple[Task, Feed]]:
+        """The feed holds the task's images and the remembered ones, so a method can reach no others."""
+        stage = self.tasks.stages[index]
+        held = np.union1d(stage.samples, self.method.remembered())
+        with open_feed(stage.source, held, self.recipe.data, self.hardware) as feed:
+            features = partial(extract, self.method.backbone, self.hardware, feed)
+            yield Task(index, stage.classes, stage.samples, feed.labels, features), feed

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import parse_flag_from_env
+from torch import nn
 
 from . import ranks
 from .errors import UserError
@@ -29,7 +30,7 @@ class Hardware:
         self.compiler = {False: None, True: "inductor", "aot_eager": "aot_eager"}[compiles]
         self.cuda_graph = train.cuda_graph and on_gpu and self.accelerator.distributed_type == DistributedType.NO
         if self.deepspeed:
-            self.configure_deepspeed()
+            self.configure_deepspeed(train)
         torch.backends.cudnn.benchmark = True
 
     def native_precision(self) -> str:
@@ -40,13 +41,15 @@ class Hardware:
             return "bf16"
         return "fp32" if self.deepspeed else "fp16"
 
-    def configure_deepspeed(self) -> None:
+    def configure_deepspeed(self, train: Train) -> None:
         config = self.accelerator.deepspeed_plugin.deepspeed_config
         zero = config.get("zero_optimization", {})
         if zero.get("stage") == 3:
             raise UserError("ZeRO stage 3 is not supported: launch with --zero_stage 1 or 2")
         if zero.get("offload_optimizer", {}).get("device", "none") != "none":
             raise UserError("DeepSpeed's optimiser offloading would replace SGD with Adam: launch without it")
+        if train.optimizer == "lars":
+            raise UserError("LARS needs each layer's norm, and ZeRO flattens the layers: launch with DDP instead")
         if self.precision == "fp16":
             raise UserError("fp16 under DeepSpeed would go without loss scaling: set train.precision to bf16 or fp32")
         config.update(
@@ -55,6 +58,11 @@ class Hardware:
             train_micro_batch_size_per_gpu=1,  # only counted, as the batches are ours
             train_batch_size=ranks.count(),
         )
+
+    def place(self, model: nn.Module) -> None:
+        model.to(self.device)
+        if not self.deepspeed:  # which flattens parameters in their logical order
+            model.to(memory_format=torch.channels_last)
 
     def autocast(self) -> AbstractContextManager:
         if self.dtype == torch.float32:

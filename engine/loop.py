@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -17,13 +17,13 @@ from .hardware import Hardware
 from .methods.base import Method, Phase, Task
 from .optimizer import learning_rate, set_learning_rate
 from .progress import progress_bar
-from .recipe import Recipe
 from .step import Step, prepared_step
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, method: Method, hardware: Hardware, checkpoints: Checkpoints) -> None:
-        self.recipe, self.method, self.hardware, self.checkpoints = recipe, method, hardware, checkpoints
+    def __init__(self, method: Method, hardware: Hardware, checkpoints: Checkpoints) -> None:
+        self.recipe, self.method, self.hardware, self.checkpoints = method.recipe, method, hardware, checkpoints
+        self.after_epoch: Callable[[int], dict[str, float]] = lambda epoch: {}  # further metrics
         self.state = checkpoints.load() or RunState()
 
     def learn(self, task: Task, feed: Feed) -> None:
@@ -82,7 +82,9 @@ class Trainer:
                 torch._foreach_zero_(list(step.totals.values()))
                 images_per_s = (done - done_before) * options.batch_size / (time.perf_counter() - started)
                 row = {"task": self.state.task, "phase": phase.name, "epoch": epoch, "images_per_s": images_per_s}
-                self.state.metrics.append({**row, "lr": learning_rate(options, epoch), **terms})
+                self.state.metrics.append(
+                    {**row, "lr": learning_rate(options, epoch), **terms, **self.after_epoch(epoch)}
+                )
                 progress.set_postfix(loss=f"{terms['loss']:.3f}", refresh=False)
             if keeps_momentum:
                 self.state.kept_momentum = step.momentum()

@@ -10,6 +10,8 @@ import torch
 from .methods.base import Phase
 from .recipe import Optimization
 
+LARS_TRUST = 0.02
+
 
 def learning_rate(options: Optimization, epoch: int) -> float:
     warmup = options.warmup_epochs if options.warmup_epochs < options.epochs else options.epochs // 2
@@ -31,7 +33,7 @@ def make_optimizer(phase: Phase) -> torch.optim.SGD:
         {
             "params": parameters,
             "scale": scale,  # the rate times s with the decay over s equals the gradient times s
-            "weight_decay": options.weight_decay / scale,
+            "weight_decay": options.weight_decay / scale if options.optimizer == "sgd" else 0,
             "lr": torch.zeros((), device=parameters[0].device),  # a tensor, which a CUDA graph reads anew each time
         }
         for scale, parameters in by_scale.items()
@@ -39,7 +41,21 @@ def make_optimizer(phase: Phase) -> torch.optim.SGD:
     optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=True)
     if (limit := phase.gradient_limit) is not None:
         optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_value_(stepped(optimizer), limit))
+    if options.optimizer == "lars":
+        optimizer.register_step_pre_hook(lambda *_: apply_lars(optimizer, options.weight_decay))
     return optimizer
+
+
+@torch.no_grad()
+def apply_lars(optimizer: torch.optim.Optimizer, decay: float) -> None:
+    """Decay and rescale each weight's gradient, as CaSSLe's clipped LARS does. Vectors get neither."""
+    for group in optimizer.param_groups:
+        weights = [parameter for parameter in group["params"] if parameter.ndim > 1]
+        gradients = [weight.grad for weight in weights]
+        w, g = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
+        ratio = (LARS_TRUST * w / (g + decay * w + 1e-8) / group["lr"]).clamp_max(1)
+        torch._foreach_add_(gradients, weights, alpha=decay)
+        torch._foreach_mul_(gradients, torch.where(w * g > 0, ratio, 1).unbind())  # a zero weight must be able to grow
 
 
 def stepped(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

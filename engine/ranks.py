@@ -44,7 +44,7 @@ def largest(value: int) -> int:
 
 
 @cache
-def _hosts() -> dist.ProcessGroup:
+def _hosts() -> Any:
     return dist.new_group(backend="gloo")
 
 

@@ -18,6 +18,7 @@ from .errors import suggestion
 from .kernels.augment import View
 
 Share = Annotated[float, Field(gt=0, le=1)]
+Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -26,8 +27,9 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    root: Annotated[str, Field(min_length=1)] = "digits"
-    """A folder of shards, images or Parquet files, a CSV manifest, or `digits`, `cifar10`, `cifar100` or `svhn`."""
+    root: Text | Annotated[list[Text], Field(min_length=1)] = "digits"
+    """A folder of shards, images or Parquet files, a CSV manifest, or `digits`, `cifar10`, `cifar100` or `svhn`.
+    A list makes each data set one task."""
     classes: PositiveInt | str | None = None
     """A named class list, a file of class names, a count, or null for all."""
     image_size: Annotated[int, Field(ge=8, le=1024)] = 32
@@ -41,6 +43,8 @@ class Data(Section):
 
 
 class Scenario(Section):
+    kind: Literal["classes", "data"] = "classes"
+    """Tasks bring new classes, or equal random shares of all classes: `tasks` of them, else as many as for classes."""
     base: PositiveInt | None = None
     """Classes in the first task. Null means `increment`."""
     increment: PositiveInt = 10
@@ -49,6 +53,14 @@ class Scenario(Section):
     """A named order, `natural`, a list of labels, a seed for a shuffle, or `seed` to shuffle by the run's seed."""
     tasks: PositiveInt | None = None
     """Stop after this many tasks."""
+    skip: NonNegativeInt = 0
+    """Leave the first tasks out of training, but not out of evaluation."""
+    fraction: Share = 1.0
+    """The share of each class's training images that is used."""
+    label_noise: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of training images that get another label of their task."""
+    test_per_class: PositiveInt | None = None
+    """Test on at most this many images of each class."""
 
 
 class Memory(Section):
@@ -90,6 +102,8 @@ class Optimization(Section):
     """Images per step, over all ranks."""
     last_batch: Literal["fill", "drop"] = "fill"
     """Fill an epoch's last batch from the start of its order, or drop it unless it is the only one."""
+    optimizer: Literal["sgd", "lars"] = "sgd"
+    """LARS scales each layer's step, and decays no biases or BatchNorm parameters."""
     lr: PositiveFloat = 0.1
     """The peak learning rate."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
@@ -154,8 +168,27 @@ class Framework(Section):
     """Width of SimSiam's projector; its predictor's is a quarter. Null is 32 x `model.width`, so 2048."""
 
 
+class LinearProbe(Optimization):
+    epochs: PositiveInt = 100
+    batch_size: Annotated[int, Field(ge=2)] = 256
+    lr: PositiveFloat = 1.0
+    schedule: Literal["cosine", "step"] = "step"
+    milestones: tuple[Share, ...] = (0.6, 0.8)
+
+
+class Evaluation(Section):
+    """What is measured on features, beyond what always is."""
+
+    online_every: PositiveInt | None = None
+    """Run the fixed k-NN probe every so many epochs."""
+    linear_probe: LinearProbe | None = None
+    """Train a linear classifier on the last backbone, with the view `probe`; `{}` takes the paper's settings."""
+    transfer: list[Text] = Field(default_factory=list)
+    """Other data sets on which to probe the last backbone."""
+
+
 class Recipe(Section):
-    out: Annotated[str, Field(min_length=1)] | None = None
+    out: Text | None = None
     """The run folder. Null is `runs/<recipe name>-<digest of the keys>`."""
     seed: Seed = 0
     """Fixes initial weights, sample order and augmentation."""
@@ -169,6 +202,7 @@ class Recipe(Section):
     framework: Framework | None = None
     """Murata et al.'s framework around the method, or null."""
     train: Train = Train()
+    evaluation: Evaluation = Evaluation()
 
     @property
     def test_view(self) -> View:
@@ -176,7 +210,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def parts_fit(self) -> Self:
-        wanted = {"method.view": self.method.view}
+        wanted = {f"method.{key}": name for key, name in self.method if key.endswith("view") and name}
         if self.framework:
             wanted["framework.view"] = self.framework.view
             if self.model.gates == "none":

@@ -76,7 +76,7 @@ def override_layers(overrides: Overrides) -> Iterator[Tree]:
         if not equals or not text:
             raise UserError(f"the override '{override}' must read key=value, for example train.epochs=10")
         try:
-            yield nest(key, text if key in PATH_KEYS else YAML(typ="safe").load(text))
+            yield nest(key, text if key in PATH_KEYS and text[0] != "[" else YAML(typ="safe").load(text))
         except YAMLError:
             raise UserError(f"{key}: cannot read the value '{text}'; a list reads [1,2,3]") from None
 

@@ -33,9 +33,9 @@ class RunFolder:
 
     def claim(self, recipe: Recipe, fingerprint: str) -> Summary | None:
         """Lock the folder for this recipe and data. Returns what an earlier run of them has left there."""
-        if self.path.exists() and not (self.path / "summary.json").exists():
-            if not self.path.is_dir() or any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-                raise UserError(f"{self.path} holds something that is not a run: choose another `out`")
+        is_run = (self.path / "summary.json").exists()
+        if not is_run and any(self.path.glob("[!.]*")):
+            raise UserError(f"{self.path} holds something that is not a run: choose another `out`")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock.acquire()

@@ -47,7 +47,7 @@ def enter_phase(method: Method, phase: Phase) -> None:
 
 class Step:
     def __init__(self, phase: Phase, hardware: Hardware) -> None:
-        self.hardware, self.parameters = hardware, phase.parameters
+        self.hardware, self.parameters, self.after_step = hardware, phase.parameters, phase.after_step
         self.optimizer = make_optimizer(phase)
         self.objective, _ = hardware.accelerator.prepare(Objective(phase, hardware), self.optimizer)
         for tensor in stepped(self.optimizer):  # now, so that the first step is like any other
@@ -63,6 +63,8 @@ class Step:
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
+        if self.after_step:
+            self.after_step()
         self.totals = self.totals or {name: torch.zeros_like(term) for name, term in terms.items()}
         torch._foreach_add_([self.totals[name] for name in terms], list(terms.values()))
 

@@ -10,9 +10,9 @@ import torch
 
 from . import ranks
 from .checkpoint import Checkpoints
-from .data.scenario import plan_tasks
+from .data.scenario import open_datasets, plan_tasks
 from .errors import UserError
-from .evaluation.accuracy import Result, averages
+from .evaluation.evaluator import Result, curves
 from .experiment import Experiment
 from .progress import log, show_messages
 from .recipe_loader import Overrides, load_recipe
@@ -25,11 +25,11 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
     `recipe` is a path or a shipped recipe's name. `overrides` are `key=value` strings, or a mapping of dotted keys.
     """
     resolved = load_recipe(recipe, overrides)
-    experiment = Experiment(resolved, plan_tasks(resolved))
+    experiment = Experiment(resolved, plan_tasks(resolved, open_datasets(resolved)))
     show_messages()
     folder = RunFolder(str(resolved.out))
     try:
-        earlier = ranks.on_first(lambda: folder.claim(resolved, experiment.tasks.dataset.provenance["fingerprint"]))
+        earlier = ranks.on_first(lambda: folder.claim(resolved, experiment.tasks.provenance["fingerprint"]))
         if not (earlier and earlier["finished"]):
             run_into(folder, experiment, earlier)
         summary = ranks.on_first(folder.summary)
@@ -40,7 +40,7 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
         ) from None
     finally:
         folder.lock.release()
-    names = {"aia": "AIA", "last": "LA", "aa_old": "AA_old", "aa_new": "AA_new"}
+    names = {"aia": "AIA", "last": "LA", "aa_old": "AA_old", "aa_new": "AA_new", "forgetting": "forgetting"}
     log.info(", ".join(f"{name} {summary[key]:.2f}" for key, name in names.items() if summary.get(key) is not None))
     log.info("Results are in %s", folder.path)
     return summary
@@ -68,18 +68,14 @@ def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None)
 
 
 def summarize(experiment: Experiment, results: list[Result]) -> Summary:
-    """The first classifier's figures stand at the top level, and the others' under their names."""
-    names = list(results[0]["scores"]) if results else []
-    figures = {name: averages([result["scores"][name] for result in results]) for name in names}
     return {
         "finished": False,
-        **next(iter(figures.values()), {}),
-        "classifiers": figures,
+        **(curves(results) | experiment.evaluator.overall(results) if results else {}),
         "tasks": [{key: value for key, value in result.items() if key != "scores"} for result in results],
         "class_names": experiment.tasks.class_names,
         "provenance": {
             "versions": {"python": platform.python_version(), **{p: version(p) for p in ("onward", "torch")}},
             "hardware": experiment.hardware.describe(),
-            "data": experiment.tasks.dataset.provenance,
+            "data": experiment.tasks.provenance,
         },
     }

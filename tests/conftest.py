@@ -16,3 +16,19 @@ def shared():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def image_root(tmp_path_factory):
+    import tiny
+
+    return tiny.write_images(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture
+def train(image_root, tmp_path):
+    """`train(name, more_overrides, out)` runs a shipped recipe at small size, into `tmp_path / out`."""
+    import onward
+    import tiny
+
+    return lambda name, more=None, out="run": onward.train(name, tiny.overrides(name, image_root, tmp_path / out, more))

@@ -5,6 +5,7 @@ on any number of ranks, resident or streamed, and after a resume.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor
 
 from .. import ranks
+from ..hardware import Hardware
 from ..kernels.augment import View, draw, render
 from ..recipe import Data, Optimization
-from . import Images
+from . import Images, hold
+from .scenario import Labelled
 
 
 def steps_per_epoch(samples: int, optimization: Optimization) -> int:
@@ -64,3 +67,10 @@ class Feed:
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+
+
+@contextmanager
+def open_feed(source: Labelled, samples: np.ndarray, data: Data, hardware: Hardware) -> Iterator[Feed]:
+    budget_bytes = None if data.budget_gb is None else int(data.budget_gb * 1e9)
+    with hold(source.split, samples, hardware.device, budget_bytes) as images:
+        yield Feed(images, samples, source.labels, data, hardware.device, hardware.dtype)

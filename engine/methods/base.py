@@ -15,11 +15,19 @@ from torch import Tensor, nn
 from ..kernels.augment import View
 from ..models.norm import Norm
 from ..models.resnet import ResNet
-from ..recipe import MethodOptions, Optimization
+from ..recipe import MethodOptions, Optimization, Recipe
 
 Losses = dict[str, Tensor]
 Scorer = Callable[[Tensor], Tensor]  # features -> a score per class
 M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How much there will be in the whole run, so that everything can be allocated at the start."""
+
+    classes: int
+    tasks: int
 
 
 @dataclass(frozen=True)
@@ -51,11 +59,17 @@ class Phase:
     class_balanced: bool = False
     gradient_limit: float | None = None  # clamps each gradient element
     gradient_scale: Mapping[nn.Parameter, float] = field(default_factory=dict)  # after the clamp; not on weight decay
+    after_step: Callable[[], None] | None = None
 
 
 class Method(nn.Module):
     Options: ClassVar[type[MethodOptions]] = MethodOptions
+    classifies: ClassVar[bool] = False  # is tested by its `scorers`, and not by probes on its features
     backbone: ResNet
+
+    def __init__(self, recipe: Recipe, plan: Plan) -> None:
+        super().__init__()
+        self.recipe, self.options, self.plan = recipe, recipe.method, plan
 
     def phases(self, task: Task) -> Iterator[Phase]:
         """Each phase is trained when it is yielded, so the code around a `yield` runs before and after it."""

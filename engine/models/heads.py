@@ -82,6 +82,15 @@ class CosineHead(nn.Module):
         return cosines(features, self.weight())
 
 
+class FixedCosineHead(nn.Module):
+    def __init__(self, width: int, classes: int, temperature: float) -> None:
+        super().__init__()
+        self.weight, self.temperature = uniform_rows(width, classes, width), temperature
+
+    def forward(self, features: Tensor) -> Tensor:
+        return cosines(features, self.weight()) / self.temperature
+
+
 class ProxyHead(nn.Module):
     """PODNet's local similarity classifier: a class scores a soft maximum of its proxies. The loss applies `scale`."""
 

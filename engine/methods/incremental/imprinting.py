@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.heads import CosineHead, ProxyHead, learning_only
-from .base import Phase, Task
+from ...models.heads import CosineHead, ProxyHead, learning_only
+from ..base import Phase, Task
 from .baseline import Baseline
 
 

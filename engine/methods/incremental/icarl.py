@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import UserError
-from ..recipe import Recipe
-from .base import Losses, Scorer, Task
+from ...errors import UserError
+from ...recipe import Recipe
+from ..base import Losses, Plan, Scorer, Task
 from .baseline import Baseline, Pass
 
 
@@ -15,8 +15,8 @@ class ICaRL(Baseline):
 
     distills = True
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
-        super().__init__(recipe, classes)
+    def __init__(self, recipe: Recipe, plan: Plan) -> None:
+        super().__init__(recipe, plan)
         if not self.exemplars.enabled:
             raise UserError("iCaRL classifies by its exemplars: set memory.per_class or memory.total above 0")
 

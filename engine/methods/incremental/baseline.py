@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.heads import LinearHead, among, learning_only
-from ..models.resnet import Encoding, ResNet
-from ..recipe import Recipe
-from .base import Losses, Method, Phase, Scorer, Task, frozen_copy
+from ...models.heads import LinearHead, among, learning_only
+from ...models.resnet import Encoding, ResNet
+from ...recipe import Recipe
+from ..base import Losses, Method, Phase, Plan, Scorer, Task, frozen_copy
 from .memory import Exemplars
 
 
@@ -25,13 +25,14 @@ class Pass(NamedTuple):
 class Baseline(Method):
     """As it stands this is replay: cross-entropy on the task and the exemplars. Subclasses replace the parts."""
 
+    classifies = True
     distills = False
     seen: Tensor
     old: Tensor
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
-        super().__init__()
-        self.recipe, self.options = recipe, recipe.method
+    def __init__(self, recipe: Recipe, plan: Plan) -> None:
+        super().__init__(recipe, plan)
+        classes = plan.classes
         self.backbone = ResNet(recipe.model)
         self.head = self.make_head(self.backbone.feature_width, classes)
         if self.distills:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ..errors import UserError
-from ..models.heads import cosines
-from ..recipe import Recipe
-from .base import Scorer, Task
+from ...errors import UserError
+from ...models.heads import cosines
+from ...recipe import Recipe
+from ..base import Scorer, Task
 
 HERDING_ROUNDS = 1000
 

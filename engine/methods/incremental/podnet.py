@@ -9,11 +9,11 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from ..kernels import pod_spatial
-from ..models.heads import MASKED, ProxyHead, among, learning_only
-from ..models.simsiam import mean_cosine
-from ..recipe import MethodOptions
-from .base import Losses, Phase, Task
+from ...kernels import pod_spatial
+from ...models.heads import MASKED, ProxyHead, among, learning_only
+from ...recipe import MethodOptions
+from ..base import Losses, Phase, Task
+from ..losses import mean_cosine
 from .baseline import Pass
 from .imprinting import Imprinting
 

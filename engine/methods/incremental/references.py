@@ -2,7 +2,8 @@
 
 import sys
 
-from ..recipe import Memory, Recipe
+from ...recipe import Memory, Recipe
+from ..base import Plan
 from .baseline import Baseline
 
 
@@ -13,13 +14,13 @@ class Replay(Baseline):
 class FineTuning(Baseline):
     """The lower bound: nothing is remembered."""
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
-        super().__init__(recipe.model_copy(update={"memory": Memory()}), classes)
+    def __init__(self, recipe: Recipe, plan: Plan) -> None:
+        super().__init__(recipe.model_copy(update={"memory": Memory()}), plan)
 
 
 class Joint(Baseline):
     """The upper bound: everything is remembered."""
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
+    def __init__(self, recipe: Recipe, plan: Plan) -> None:
         everything = Memory(per_class=sys.maxsize, selection="random")
-        super().__init__(recipe.model_copy(update={"memory": everything}), classes)
+        super().__init__(recipe.model_copy(update={"memory": everything}), plan)

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from ..kernels import relation_distill, supcon
-from ..models.heads import LinearHead, among, learning_only
-from ..models.mlp import MLP
-from ..ranks import whole_batch
-from ..recipe import MethodOptions, Optimization, Recipe
-from .base import Losses, Phase, Scorer, Task
+from ...kernels import relation_distill, supcon
+from ...models.heads import LinearHead, among, learning_only
+from ...models.mlp import MLP, Layout
+from ...ranks import whole_batch
+from ...recipe import MethodOptions, Optimization, Recipe
+from ..base import Losses, Phase, Plan, Scorer, Task
 from .baseline import Baseline, Pass
 
 BASE_TEMPERATURE = 0.07
@@ -34,12 +34,12 @@ class Co2L(Baseline):
     options: Options
     distills = True
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
-        super().__init__(recipe, classes)
-        self.classifier = LinearHead(self.backbone.feature_width, classes)
+    def __init__(self, recipe: Recipe, plan: Plan) -> None:
+        super().__init__(recipe, plan)
+        self.classifier = LinearHead(self.backbone.feature_width, plan.classes)
 
     def make_head(self, width: int, classes: int) -> nn.Module:
-        return MLP([width, width, 128], norm=False)
+        return MLP(width, Layout(width, 128, norm=False))
 
     def classification(self, student: Pass, labels: Tensor) -> Tensor:
         z, labels = whole_batch(student.outputs), whole_batch(labels.repeat(2))
@@ -58,7 +58,7 @@ class Co2L(Baseline):
     def phases(self, task: Task) -> Iterator[Phase]:
         self.begin(task)
         yield self.main_phase(task)
-        self.classifier.load_state_dict(LinearHead(self.backbone.feature_width, len(self.seen)).state_dict())
+        self.classifier.load_state_dict(LinearHead(self.backbone.feature_width, self.plan.classes).state_dict())
         with learning_only(self.classifier, range(task.classes.stop)):
             yield self.classifier_phase(task)
         self.exemplars.update(task)

@@ -6,15 +6,10 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from ..models.heads import among
-from ..recipe import MethodOptions, Recipe
-from .base import Losses, Task
+from ...recipe import MethodOptions, Recipe
+from ..base import Losses, Plan, Task
+from ..losses import soft_cross_entropy
 from .baseline import Baseline, Pass
-
-
-def soft_cross_entropy(student: Tensor, teacher: Tensor, classes: Tensor, temperature: float) -> Tensor:
-    """Hinton's distillation among the masked classes, with no factor of T^2."""
-    return F.cross_entropy(among(student / temperature, classes), among(teacher / temperature, classes).softmax(1))
 
 
 class ILBaseline(Baseline):
@@ -41,9 +36,9 @@ class ILBaseline(Baseline):
 class BSCE(ILBaseline):
     log_counts: Tensor
 
-    def __init__(self, recipe: Recipe, classes: int) -> None:
-        super().__init__(recipe, classes)
-        self.register_buffer("log_counts", torch.zeros(classes), persistent=False)
+    def __init__(self, recipe: Recipe, plan: Plan) -> None:
+        super().__init__(recipe, plan)
+        self.register_buffer("log_counts", torch.zeros(plan.classes), persistent=False)
 
     def begin(self, task: Task) -> None:
         super().begin(task)

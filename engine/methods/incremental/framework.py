@@ -8,21 +8,35 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..models.resnet import Encoding
-from ..models.simsiam import SimSiam, mean_cosine
-from ..recipe import Framework
-from .base import Losses, Method, Phase, Scorer, Task
+from ...models.mlp import MLP, PROJECTORS, simsiam_predictor
+from ...models.resnet import Encoding
+from ...recipe import Framework
+from ..base import Losses, Method, Phase, Scorer, Task
+from ..losses import cosine_to_other_view, mean_cosine
 from .baseline import Baseline
 
 
-class WithFramework(Method):
-    def __init__(self, baseline: Baseline, options: Framework) -> None:
+class SimSiamBranch(nn.Module):
+    def __init__(self, feature_width: int, width: int) -> None:
         super().__init__()
-        self.baseline, self.backbone, self.options = baseline, baseline.backbone, options
-        width = options.projector_width or 32 * baseline.recipe.model.width
-        self.simsiam = SimSiam(self.backbone.feature_width, width) if options.alpha < 1 else None
+        self.projector = MLP(feature_width, replace(PROJECTORS["simsiam"], hidden=width, output=width, depth=1))
+        self.predictor = simsiam_predictor(width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        p = self.projector(features, views=2)
+        return -cosine_to_other_view(self.predictor(p, views=2), p)
+
+
+class WithFramework(Method):
+    classifies = True
+
+    def __init__(self, baseline: Baseline, framework: Framework) -> None:
+        super().__init__(baseline.recipe, baseline.plan)
+        self.baseline, self.backbone, self.framework = baseline, baseline.backbone, framework
+        width = framework.projector_width or 32 * self.recipe.model.width
+        self.simsiam = SimSiamBranch(self.backbone.feature_width, width) if framework.alpha < 1 else None
 
     def phases(self, task: Task) -> Iterator[Phase]:
         for phase in self.baseline.phases(task):
@@ -30,15 +44,15 @@ class WithFramework(Method):
 
     def extend(self, phase: Phase, task: Task) -> Phase:
         """L = beta_cls ((1 - alpha) L_ssl + alpha L_cls) + beta_kdl (L_kdl + L_attn) + L_other."""
-        alpha = self.options.alpha
+        alpha = self.framework.alpha
         beta_cls, beta_kdl = self.baseline.betas(task)
         loss_weights = {
             **phase.loss_weights,
             "classification": beta_cls * alpha,
             "simsiam": beta_cls * (1 - alpha),
-            "attention_source": beta_kdl * self.options.attention_source,
-            "attention_new": beta_kdl * self.options.attention_new,
-            "attention_old": beta_kdl * self.options.attention_old,
+            "attention_source": beta_kdl * self.framework.attention_source,
+            "attention_new": beta_kdl * self.framework.attention_new,
+            "attention_old": beta_kdl * self.framework.attention_old,
         }
         phase = replace(phase, loss=self.loss, loss_weights=loss_weights)
         if self.simsiam is None:
@@ -47,7 +61,7 @@ class WithFramework(Method):
         supervised = [p for module in (*self.backbone.gates, self.baseline.head) for p in module.parameters()]
         return replace(
             phase,
-            views=[*phase.views, *[self.baseline.recipe.views[self.options.view]] * 2],
+            views=[*phase.views, *[self.recipe.views[self.framework.view]] * 2],
             parameters=[*phase.parameters, *self.simsiam.parameters()],
             training=[*phase.training, self.simsiam],
             gradient_scale=dict.fromkeys(supervised, 1 / alpha),

@@ -4,11 +4,11 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from .. import ranks
-from ..models.heads import CosineHead, among
-from ..models.simsiam import mean_cosine
-from ..recipe import MethodOptions
-from .base import Losses
+from ... import ranks
+from ...models.heads import CosineHead, among
+from ...recipe import MethodOptions
+from ..base import Losses
+from ..losses import mean_cosine
 from .baseline import Pass
 from .imprinting import Imprinting
 

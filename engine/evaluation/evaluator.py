@@ -1,0 +1,65 @@
+"""What the two kinds of evaluation share."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
+from ..data.feed import Feed, open_feed
+from ..data.scenario import Labelled, TaskSequence
+from ..hardware import Hardware
+from ..methods.base import Method, Task
+from .features import extract
+
+Result = dict[str, Any]
+
+
+def percent(correct: np.ndarray | Tensor) -> float:
+    return 100 * int(correct.sum()) / len(correct)
+
+
+class Evaluator(ExitStack):
+    """Holds its images for the length of a `with` block, so that they are decoded once for all tasks."""
+
+    def __init__(self, method: Method, tasks: TaskSequence, hardware: Hardware) -> None:
+        super().__init__()
+        self.recipe, self.method, self.tasks, self.hardware = method.recipe, method, tasks, hardware
+        self.feeds: dict[Labelled, Feed] = {}
+        self.kept: dict[str, Tensor] = {}  # what a later task's evaluation needs; checkpoints carry it
+
+    def features(self, source: Labelled, samples: np.ndarray) -> Tensor:
+        if source not in self.feeds:
+            self.feeds[source] = self.enter_context(open_feed(source, source.samples, self.recipe.data, self.hardware))
+        return extract(self.method.backbone, self.hardware, self.feeds[source], samples, self.recipe.test_view)
+
+    def after_epoch(self, epoch: int) -> dict[str, float]:
+        return {}
+
+    def after_task(self, task: Task) -> tuple[Result, pa.Table]:
+        """The task's result and the test predictions.
+
+        The result's `scores` maps names to an `accuracy` and a list `by_task`. The first is the run's accuracy.
+        """
+        raise NotImplementedError
+
+    def overall(self, results: list[Result]) -> Result:
+        """Figures for the whole run, beyond `curves`."""
+        return {}
+
+
+def curves(results: list[Result]) -> Result:
+    """The first score's figures at the top level, and each other score's under its name."""
+    figures = {}
+    for name in results[0]["scores"]:
+        accuracy = [result["scores"][name]["accuracy"] for result in results]
+        matrix = [result["scores"][name]["by_task"] for result in results]
+        figures[name] = {
+            "accuracy": accuracy,
+            "aia": sum(accuracy) / len(accuracy),
+            "last": accuracy[-1],
+            "accuracy_matrix": matrix,
+        }
+    first = next(iter(figures))
+    return {"accuracy_of": first, **figures.pop(first), **figures}

@@ -1,0 +1,1 @@
+"""Class-incremental learning: Murata et al.'s framework, its baselines, and the usual references."""

@@ -1,0 +1,1 @@
+"""Continual representation learning (Marczak et al.): any objective with any strategy against forgetting."""

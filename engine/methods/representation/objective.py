@@ -1,0 +1,120 @@
+"""What the objectives share: two views, a backbone, a projector, and a strategy. Loss = objective + lambda D."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from ...models.mlp import MLP, PROJECTORS, Layout
+from ...models.resnet import ResNet
+from ...ranks import whole_batch
+from ...recipe import MethodOptions, Recipe, Section
+from ..base import Losses, Method, Phase, Plan, Task
+
+
+class Projector(Section):
+    """Null keys take the objective's published value, with widths in proportion to `model.width`."""
+
+    kind: Literal["none", "mlp_p", "simclr", "trex", "barlow", "byol", "simsiam"] | None = None
+    """Whose architecture."""
+    depth: NonNegativeInt | None = None
+    """Hidden layers."""
+    hidden: PositiveInt | None = None
+    """Their width."""
+    output: PositiveInt | None = None
+    """The output's width."""
+    reset: bool | None = None
+    """Draw new weights for each task. By default, only the cross-entropy objectives do."""
+
+
+class Lambdas(Section):
+    lwf: NonNegativeFloat = 1.0
+    """Weight of LwF's distillation."""
+    pfr: NonNegativeFloat = 25.0
+    """Weight of PFR's."""
+    cassle: NonNegativeFloat = 1.0
+    """Weight of CaSSLe's."""
+
+
+class ObjectiveOptions(MethodOptions):
+    view: str = "first"
+    """The entry of `views` for the first view."""
+    second_view: str | None = None
+    """That for the second. Null is the same."""
+    strategy: Literal["finetune", "lwf", "pfr", "cassle"] = "finetune"
+    """What is done against forgetting."""
+    lambdas: Lambdas = Lambdas()
+    projector: Projector = Projector()
+
+
+def whole_views(z: Tensor) -> tuple[Tensor, Tensor]:
+    """Each of two stacked views, over the global batch."""
+    first, second = whole_batch(z.unflatten(0, (2, -1)).transpose(0, 1)).unbind(1)
+    return first, second
+
+
+class Objective(Method):
+    Options: ClassVar[type[MethodOptions]] = ObjectiveOptions
+    options: ObjectiveOptions
+    default_projector: ClassVar[str]
+    resets_projector: ClassVar[bool] = False
+
+    def __init__(self, recipe: Recipe, plan: Plan) -> None:
+        super().__init__(recipe, plan)
+        self.backbone = ResNet(recipe.model)
+        self.projector = self.make_projector()
+
+    def objective(self, images: Tensor, z: Tensor, labels: Tensor) -> Losses:
+        raise NotImplementedError
+
+    def heads(self) -> list[nn.Module]:
+        """What the objective trains beyond the projector."""
+        return []
+
+    def projector_layout(self) -> Layout | None:
+        layout = PROJECTORS.get(self.options.projector.kind or self.default_projector)
+        return layout and layout.scaled(self.recipe.model.width)
+
+    def make_projector(self) -> MLP:
+        layout = self.projector_layout()
+        chosen = self.options.projector.model_dump(include={"depth", "hidden", "output"}, exclude_none=True)
+        return MLP(self.backbone.feature_width, layout and replace(layout, **chosen))
+
+    def phases(self, task: Task) -> Iterator[Phase]:
+        self.begin(task)
+        yield self.main_phase(task)
+
+    def begin(self, task: Task) -> None:
+        reset = self.options.projector.reset
+        if task.index > 0 and (self.resets_projector if reset is None else reset):
+            self.projector.load_state_dict(self.make_projector().state_dict())
+
+    def main_phase(self, task: Task) -> Phase:
+        modules = [self.backbone, self.projector, *self.heads()]
+        names = self.options.view, self.options.second_view or self.options.view
+        return Phase(
+            name="train",
+            samples=task.samples,
+            views=[self.recipe.views[name] for name in names],
+            loss=self.loss,
+            parameters=[parameter for module in modules for parameter in module.parameters()],
+            training=modules,
+            optimization=self.recipe.train.of_task(task.index),
+        )
+
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """h and z."""
+        h = self.backbone(images, views=2).features
+        return h, self.projector(h, views=2)
+
+    def loss(self, images: Tensor, labels: Tensor) -> Losses:
+        return self.objective(images, self.encode(images)[1], labels)
+
+
+class Distillable(Objective):
+    """An objective whose loss can compare the present with the past, as CaSSLe needs."""
+
+    def distill(self, p: Tensor, z_bar: Tensor) -> Tensor:
+        raise NotImplementedError

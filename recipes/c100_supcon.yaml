@@ -1,0 +1,2 @@
+extends: c100_simclr
+method: {name: supcon, lambdas: {pfr: 10}}

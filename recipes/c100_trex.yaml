@@ -1,0 +1,2 @@
+extends: c100_slmlp
+method: {name: trex, lambdas: {pfr: 3}}

@@ -1,0 +1,2 @@
+extends: c100_barlow
+scenario: {increment: 5}

@@ -1,0 +1,3 @@
+extends: c100_simclr
+scenario: {increment: 5}
+method: {lambdas: {pfr: 15}}

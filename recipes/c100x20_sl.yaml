@@ -1,0 +1,2 @@
+extends: c100_sl
+scenario: {increment: 5}

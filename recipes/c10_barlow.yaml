@@ -1,0 +1,1 @@
+extends: [c100_barlow, parts/c10_representation.yaml]

@@ -1,0 +1,1 @@
+extends: [c100_simclr, parts/c10_representation.yaml]

@@ -1,0 +1,1 @@
+extends: [c100_slmlp, parts/c10_representation.yaml]

@@ -1,0 +1,1 @@
+extends: [c100_simclr, parts/in100_representation.yaml]

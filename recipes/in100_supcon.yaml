@@ -1,0 +1,1 @@
+extends: [c100_supcon, parts/in100_representation.yaml]

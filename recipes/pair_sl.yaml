@@ -1,0 +1,1 @@
+extends: [c100_sl, parts/pair.yaml]

@@ -1,0 +1,1 @@
+extends: [c100_trex, parts/pair.yaml]

@@ -1,0 +1,104 @@
+"""Runs small enough for tests."""
+
+import itertools
+import signal
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from onward.checkpoint import Checkpoints
+from onward.data.scenario import open_datasets, plan_tasks
+from onward.experiment import Experiment
+from onward.recipe_loader import load_recipe
+from onward.step import enter_phase
+
+SIZE = {
+    "data.classes": None,
+    "data.image_size": 16,
+    "scenario.order": 1,
+    "scenario.base": 2,
+    "scenario.increment": 2,
+    "scenario.tasks": 3,
+    "memory.per_class": 3,
+    "model.width": 4,
+    "train.epochs": 1,
+    "train.batch_size": 8,
+    "train.precision": "fp32",
+}
+
+
+def write_images(root, classes=12, train=9, test=5, seed=0):
+    """Noise of varying size around a colour for each class. No count divides evenly among ranks or batches."""
+    generator = np.random.default_rng(seed)
+    for label in range(classes):
+        colour = generator.uniform(40, 215, 3)
+        for split, count in ("train", train), ("val", test):
+            folder = root / split / f"class{label:02}"
+            folder.mkdir(parents=True)
+            for index in range(count):
+                pixels = generator.normal(colour, 20, (*generator.integers(14, 22, 2), 3))
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{index}.png")
+    return root
+
+
+def overrides(name, root, out, more=None):
+    co2l = {"method.classifier.epochs": 2, "method.classifier.batch_size": 8, "train.first_task_length": 2}
+    special = co2l if "co2l" in name else {"method.balance_epochs": 2} if "podnet" in name else {}
+    return {**SIZE, **special, "data.root": root, "out": out, **(more or {})}
+
+
+def arguments(mapping):
+    return [f"{key}={'null' if value is None else value}" for key, value in mapping.items()]
+
+
+def experiment(name, root, more=None):
+    recipe = load_recipe(name, overrides(name, root, "unused", more))
+    return Experiment(recipe, plan_tasks(recipe, open_datasets(recipe)))
+
+
+def untrained_phases(run):
+    """Each task's phases with a batch for them. Weights are shaken in place of training, so teachers differ."""
+    generator = torch.Generator().manual_seed(0)
+    for index in range(len(run.tasks.stages)):
+        with run.task(index) as (task, feed):
+            for phase in run.method.phases(task):
+                enter_phase(run.method, phase)
+                with torch.no_grad():
+                    for parameter in phase.parameters:
+                        parameter += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+                order = np.resize(np.random.default_rng(0).permutation(phase.samples), (1, 8))
+                yield task, phase, *next(feed.batches(order, phase.views, [0]))
+
+
+def second_task(run):
+    return next(found for found in untrained_phases(run) if found[0].index == 1)
+
+
+def signal_at_step(monkeypatch, step, number=signal.SIGTERM):
+    """Send this process a signal just before the run's n-th step."""
+    due, steps = Checkpoints.due, itertools.count()
+
+    def signalling(self, done):
+        if next(steps) == step:
+            signal.raise_signal(number)
+        return due(self, done)
+
+    monkeypatch.setattr(Checkpoints, "due", signalling)
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def metrics(folder):
+    return pq.read_table(folder / "metrics.parquet").to_pylist()
+
+
+def distance(a, b):
+    """Between two sets of named tensors, relative to the second."""
+    assert a.keys() == b.keys()
+    flat_a, flat_b = (torch.cat([weights[name].flatten().double().cpu() for name in sorted(a)]) for weights in (a, b))
+    return float((flat_a - flat_b).norm() / flat_b.norm())
