@@ -52,8 +52,7 @@ class Feed:
         """Stacked views and labels for each row of `order`. The host's work is done at once, for all steps."""
         if not np.isin(order, self.samples).all():
             raise ValueError("a method asked for images that are neither of the task nor remembered")
-        columns = np.array_split(np.arange(order.shape[1]), ranks.count())[ranks.index()]
-        positions = np.arange(order.size).reshape(order.shape)[first_step:, columns]
+        positions = np.arange(order.size).reshape(len(order), ranks.count(), -1)[first_step:, ranks.index()]
         samples = order.ravel()[positions]
         rows = np.searchsorted(self.samples, samples)
         drawn = draw(views, self.images.sizes[rows.ravel()], positions.ravel(), key, self.data.image_size)
