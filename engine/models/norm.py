@@ -1,10 +1,11 @@
 """BatchNorm for a batch that stacks several views or streams, each normalised on its own."""
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
-from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -64,38 +65,56 @@ class Norm(nn.Module):
 
     def all_groups_at_once(self, x: Tensor, groups: Groups) -> Tensor:
         """One reduction, one collective and one pointwise pass, however many groups there are."""
-        chunk_rows = reduce(math.gcd, [group.rows for group in groups])
-        chunks_in = [group.rows // chunk_rows for group in groups]
-        channels_last = x.movedim(1, -1)
-        chunks = channels_last.reshape(sum(chunks_in), -1, x.shape[1]).float()
+        channels_last, owners = x.movedim(1, -1), group_of_each_chunk(groups)
+        chunks = channels_last.reshape(len(owners), -1, x.shape[1]).float()
         if self.training:
-            mean, var = self.batch_moments(chunks, groups, chunks_in)
+            mean, var = self.batch_moments(chunks, groups, owners)
         else:
-            sets = [group.statistics for group in groups for _ in range(group.rows // chunk_rows)]
-            mean, var = (torch.stack([running[s] for s in sets]) for running in (self.running_mean, self.running_var))
+            sets = [groups[owner].statistics for owner in owners]
+            mean, var = self.running_mean[sets], self.running_var[sets]
         y = (chunks - mean[:, None]) * torch.rsqrt(var + self.eps)[:, None]
         if self.weight is not None and self.bias is not None:
             y = y * self.weight + self.bias
         return y.to(x.dtype).reshape(channels_last.shape).movedim(-1, 1)
 
-    def batch_moments(self, chunks: Tensor, groups: Groups, chunks_in: list[int]) -> tuple[Tensor, Tensor]:
+    def batch_moments(self, chunks: Tensor, groups: Groups, owners: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """Each chunk's mean and variance, which are those of its group."""
         mean, square = chunks.mean(1), chunks.square().mean(1)
-        if ranks.count() > 1 or max(chunks_in) > 1:
-            moments = ranks.mean(torch.stack([mean, square], 1)).split(chunks_in)
-            mean, square = torch.cat([group.mean(0).expand_as(group) for group in moments]).unbind(1)
+        if ranks.count() > 1:
+            mean, square = ranks.mean(torch.stack([mean, square]))
+        if len(owners) > len(groups):
+            pooling = [[(other == owner) / owners.count(owner) for other in owners] for owner in owners]
+            mean, square = mix(pooling, mean), mix(pooling, square)
         var = (square - mean.square()).clamp_min(0)
         if self.momentum:
-            self.track(mean.detach(), var.detach(), groups, chunks_in, chunks.shape[1] * ranks.count())
+            chunk_values = chunks.shape[1] * ranks.count()
+            kept, of_mean, of_var = running_update(groups, len(self.running_mean), self.momentum, chunk_values)
+            kept_share = mean.new_tensor(kept)[:, None]
+            self.running_mean.copy_(kept_share * self.running_mean + mix(of_mean, mean.detach()))
+            self.running_var.copy_(kept_share * self.running_var + mix(of_var, var.detach()))
         return mean, var
 
-    def track(self, mean: Tensor, var: Tensor, groups: Groups, chunks_in: list[int], chunk_values: int) -> None:
-        means, variances = list(self.running_mean), list(self.running_var)
-        chunk = 0
-        for group, chunks in zip(groups, chunks_in, strict=True):
-            s, n = group.statistics, chunks * chunk_values
-            means[s] = means[s].lerp(mean[chunk], self.momentum)
-            variances[s] = variances[s].lerp(var[chunk] * (n / (n - 1)), self.momentum)
-            chunk += chunks
-        self.running_mean.copy_(torch.stack(means))
-        self.running_var.copy_(torch.stack(variances))
+
+def mix(shares: Sequence[Sequence[float]], rows: Tensor) -> Tensor:
+    """A tiny matrix product, spelt so that it fuses with its neighbours and stays in fp32."""
+    return (rows.new_tensor(shares)[:, :, None] * rows).sum(1)
+
+
+@torch.compiler.assume_constant_result
+def group_of_each_chunk(groups: Groups) -> tuple[int, ...]:
+    """Groups of unequal size are cut into equal chunks."""
+    chunk_rows = math.gcd(*(group.rows for group in groups))
+    return tuple(index for index, group in enumerate(groups) for _ in range(group.rows // chunk_rows))
+
+
+@torch.compiler.assume_constant_result
+def running_update(groups: Groups, sets: int, momentum: float, chunk_values: int) -> tuple[list, list, list]:
+    """All groups' updates as one: the share of each set that is kept, and each chunk's in its mean and variance."""
+    owners = group_of_each_chunk(groups)
+    kept, of_mean = np.ones(sets), np.zeros((sets, len(owners)))
+    for index, (_, statistics) in enumerate(groups):
+        kept[statistics] *= 1 - momentum
+        of_mean[statistics] *= 1 - momentum
+        of_mean[statistics, owners.index(index)] = momentum
+    n = chunk_values * np.bincount(owners)[list(owners)]
+    return kept.tolist(), of_mean.tolist(), (of_mean * n / (n - 1)).tolist()
