@@ -87,26 +87,30 @@ class Checkpoints:
     def active(self) -> Iterator[Self]:
         with self.signals.handled(), self.writer:
             yield self
-            self.wait()
+            ranks.on_first(self.wait)
 
     def due(self, step: int) -> bool:
-        due = bool(self.signals.received) or time.monotonic() - self.saved_at >= self.interval_s
+        failed = self.writing and self.writing.done() and self.writing.exception()  # `save` reports it
+        due = bool(self.signals.received or failed) or time.monotonic() - self.saved_at >= self.interval_s
         if ranks.count() == 1:
             return due
         return step % STEPS_BETWEEN_VOTES == 0 and bool(ranks.largest(due))
 
     def save(self, state: RunState) -> None:
         """Start writing `state`. If any rank has been told to stop, finish writing and stop."""
-        if self.folder and ranks.index() == 0:
-            self.wait()
-            content = {"format": FORMAT, **vars(state), "phase": vars(state.phase)}
-            copied = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), content)
-            self.writing = self.writer.submit(self.write, self.folder, copied)
+        ranks.on_first(lambda: self.start_writing(state))
         self.saved_at = time.monotonic()
         if number := ranks.largest(self.signals.received):
             ranks.on_first(self.wait)
             log.info("Stopped and saved. The same command goes on from here.")
             raise Stopped(number)
+
+    def start_writing(self, state: RunState) -> None:
+        if self.folder:
+            self.wait()
+            content = {"format": FORMAT, **vars(state), "phase": vars(state.phase)}
+            copied = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), content)
+            self.writing = self.writer.submit(self.write, self.folder, copied)
 
     def write(self, folder: Path, content: dict[str, Any]) -> None:
         older = self.paths()
@@ -126,26 +130,31 @@ class Checkpoints:
         return sorted(self.folder.glob("[0-9]" * 6 + ".pt"), reverse=True) if self.folder else []
 
     def load(self) -> RunState | None:
-        path = ranks.on_first(self.newest_whole)
-        if path is None:
-            return None
-        content = torch.load(path, weights_only=True)
-        if content.pop("format") > FORMAT:
-            raise UserError(f"{path} was written by a newer Onward: upgrade to go on with this run")
-        return RunState(**content | {"phase": PhaseState(**content["phase"])})
+        return ranks.on_first(self.read_newest)  # the other nodes need not see the folder
 
-    def newest_whole(self) -> Path | None:
+    def read_newest(self) -> RunState | None:
         for path in self.paths():
-            if is_whole(path):
-                return path
-            log.warning("The checkpoint %s is damaged; going on from an earlier point.", path)
-            path.replace(path.with_suffix(".damaged"))
+            content = read_if_whole(path)
+            if content is None:
+                log.warning("The checkpoint %s is damaged; going on from an earlier point.", path)
+                path.replace(path.with_suffix(".damaged"))
+            elif content.pop("format") > FORMAT:
+                raise UserError(f"{path} was written by a newer Onward: upgrade to go on with this run")
+            else:
+                return RunState(**content | {"phase": PhaseState(**content["phase"])})
         return None
 
 
-def is_whole(path: Path) -> bool:
+def read_if_whole(path: Path) -> dict[str, Any] | None:
     try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except zipfile.BadZipFile:
-        return False
+        stored = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        with zipfile.ZipFile(io.BytesIO(stored)) as archive:  # torch.load does not check the checksums
+            if archive.testzip():
+                return None
+        content = torch.load(io.BytesIO(stored), weights_only=True)
+    except Exception:  # damage to the archive's headers raises errors of many kinds
+        return None
+    return content if isinstance(content, dict) and "format" in content else None

@@ -9,6 +9,12 @@ from contextlib import contextmanager
 class UserError(Exception):
     """The message names the cause and the fix."""
 
+    told_by_another_rank = False
+
+
+class Diverged(UserError):
+    """A loss or a weight is no longer finite."""
+
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that points to the choice nearest to a mistyped word."""
@@ -22,5 +28,6 @@ def exit_on_user_error() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        print(f"onward: {error}", file=sys.stderr)
+        if not error.told_by_another_rank:
+            print(f"onward: {error}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None

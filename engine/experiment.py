@@ -21,6 +21,7 @@ from .hardware import Hardware
 from .loop import Trainer
 from .methods import build_method
 from .methods.base import Plan, Task
+from .models.norm import normalise_per_rank
 from .recipe import Evaluation, Optimization, Recipe
 from .seeding import seeded
 
@@ -32,6 +33,8 @@ class Experiment:
         with seeded(recipe.seed):
             self.method = build_method(recipe, Plan(len(tasks.class_names), len(tasks.stages)))
         self.refuse_mismatches()
+        if recipe.train.batch_norm == "per_rank":
+            normalise_per_rank(self.method)
         self.hardware.place(self.method)
         evaluator = ClassificationEvaluator if self.method.classifies else RepresentationEvaluator
         self.evaluator = evaluator(self.method, tasks, self.hardware)
@@ -43,6 +46,8 @@ class Experiment:
         for section in recipe.train, recipe.evaluation.linear_probe, *dict(recipe.method).values():
             if isinstance(section, Optimization) and section.batch_size % ranks.count():
                 raise UserError(f"a batch_size of {section.batch_size} does not divide among {ranks.count()} ranks")
+        if recipe.train.batch_norm == "per_rank" and recipe.train.batch_size < 2 * ranks.count():
+            raise UserError("train.batch_norm=per_rank needs two images on each rank: raise train.batch_size")
         if not self.method.classifies:
             return
         if isinstance(recipe.data.root, list) or recipe.scenario.kind != "classes" or recipe.scenario.skip:

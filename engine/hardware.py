@@ -1,9 +1,11 @@
 """Where and how a run computes: the device, the engine that Accelerate was launched with, and the precision."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import parse_flag_from_env
 from torch import nn
 
@@ -12,14 +14,31 @@ from .errors import UserError
 from .recipe import Train
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ZERO_BUCKET_VALUES = 2**24  # DeepSpeed's default would set 2 GB aside
+
+
+def join_ranks() -> bool:
+    """Join the other processes of the launch, if there are any. Returns Accelerate's `cpu` flag."""
+    deepspeed = parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
+    if deepspeed and not (find_spec("deepspeed") and find_spec("transformers")):
+        raise UserError("this launch needs DeepSpeed: install Onward with its [deepspeed] extra, or launch with DDP")
+    if any(parse_flag_from_env(f"ACCELERATE_USE_{engine}") for engine in ("FSDP", "MEGATRON_LM")):
+        raise UserError("Onward runs under DDP or DeepSpeed, not FSDP or Megatron-LM: see the configs in launch/")
+    # With no GPU, only `cpu=True` joins launched processes into one group; DeepSpeed does that by itself.
+    cpu = not torch.cuda.is_available() and not deepspeed
+    PartialState(cpu)
+    if (launched := int(os.environ.get("WORLD_SIZE", 1))) > ranks.count():
+        raise UserError(
+            f"WORLD_SIZE is {launched}, but this process has joined no others, so each would train a copy of its own: "
+            "start them with `accelerate launch` or `torchrun`"
+        )
+    return cpu
 
 
 class Hardware:
     def __init__(self, train: Train) -> None:
-        # With no GPU, only `cpu=True` joins launched processes into one group; DeepSpeed does that by itself.
-        cpu = not torch.cuda.is_available() and not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
         # The recipe, not the launcher, decides precision, compilation and the batch.
-        self.accelerator = Accelerator(cpu=cpu, mixed_precision="no", dynamo_backend="no")
+        self.accelerator = Accelerator(cpu=join_ranks(), mixed_precision="no", dynamo_backend="no")
         self.accelerator.gradient_accumulation_steps = 1
         self.device = self.accelerator.device
         self.deepspeed = self.accelerator.distributed_type == DistributedType.DEEPSPEED
@@ -29,8 +48,9 @@ class Hardware:
         compiles = on_gpu if train.compile == "auto" else train.compile
         self.compiler = {False: None, True: "inductor", "aot_eager": "aot_eager"}[compiles]
         self.cuda_graph = train.cuda_graph and on_gpu and self.accelerator.distributed_type == DistributedType.NO
-        if self.deepspeed:
-            self.configure_deepspeed(train)
+        self.zero_stage = self.configure_deepspeed() if self.deepspeed else 0
+        if self.compiler and ranks.count() > 1:
+            torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
         torch.backends.cudnn.benchmark = True
 
     def native_precision(self) -> str:
@@ -41,23 +61,30 @@ class Hardware:
             return "bf16"
         return "fp32" if self.deepspeed else "fp16"
 
-    def configure_deepspeed(self, train: Train) -> None:
+    def configure_deepspeed(self) -> int:
+        """Take out of the launcher's settings whatever would change the experiment. Returns the ZeRO stage."""
         config = self.accelerator.deepspeed_plugin.deepspeed_config
         zero = config.get("zero_optimization", {})
-        if zero.get("stage") == 3:
-            raise UserError("ZeRO stage 3 is not supported: launch with --zero_stage 1 or 2")
-        if zero.get("offload_optimizer", {}).get("device", "none") != "none":
-            raise UserError("DeepSpeed's optimiser offloading would replace SGD with Adam: launch without it")
-        if train.optimizer == "lars":
-            raise UserError("LARS needs each layer's norm, and ZeRO flattens the layers: launch with DDP instead")
+        if zero.get("stage") not in (1, 2, 3):
+            raise UserError("DeepSpeed without ZeRO is DDP: launch with --zero_stage 1, 2 or 3, or without DeepSpeed")
+        if any(zero.get(key, {}).get("device", "none") != "none" for key in ("offload_optimizer", "offload_param")):
+            raise UserError("DeepSpeed's offloading needs its own Adam, and recipes use SGD: launch without offloading")
+        if sections := [key for key in ("optimizer", "scheduler") if key in config]:
+            raise UserError(f"the recipe sets the {' and '.join(sections)}: take that out of the DeepSpeed config")
         if self.precision == "fp16":
             raise UserError("fp16 under DeepSpeed would go without loss scaling: set train.precision to bf16 or fp32")
         config.update(
+            {section: {"enabled": False} for section in ("fp16", "bf16", "torch_autocast")},  # weights stay fp32
             gradient_clipping=0,  # Accelerate would make it 1
             gradient_accumulation_steps=1,
             train_micro_batch_size_per_gpu=1,  # only counted, as the batches are ours
             train_batch_size=ranks.count(),
         )
+        if zero.get("reduce_bucket_size", "auto") == "auto":
+            zero["reduce_bucket_size"] = ZERO_BUCKET_VALUES
+        # `ZeroStep` gathers all weights with one collective, where DeepSpeed would use one for each small tensor.
+        zero.update(stage3_param_persistence_threshold=0, stage3_prefetch_bucket_size=0)
+        return zero["stage"]
 
     def place(self, model: nn.Module) -> None:
         model.to(self.device)
@@ -74,7 +101,7 @@ class Hardware:
         return {
             "device": torch.cuda.get_device_name(self.device) if on_gpu else f"CPU, {torch.get_num_threads()} threads",
             "ranks": ranks.count(),
-            "engine": "deepspeed" if self.deepspeed else "ddp" if ranks.count() > 1 else "single",
+            "engine": f"zero{self.zero_stage}" if self.deepspeed else "ddp" if ranks.count() > 1 else "single",
             "precision": self.precision,
             "compiler": self.compiler,
             "cuda_graph": self.cuda_graph,

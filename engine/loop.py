@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -12,9 +12,10 @@ from . import ranks
 from .checkpoint import Checkpoints, PhaseState, RunState
 from .cuda_graph import Graphed
 from .data.feed import Feed, epoch_order, steps_per_epoch
-from .errors import UserError
+from .errors import Diverged
 from .hardware import Hardware
 from .methods.base import Method, Phase, Task
+from .models.norm import per_rank_statistics
 from .optimizer import learning_rate, set_learning_rate
 from .progress import progress_bar
 from .step import Step, prepared_step
@@ -54,8 +55,11 @@ class Trainer:
             return feed.batches(epoch_order(phase.samples, key, options, balance_by), phase.views, key, done % steps)
 
         def save() -> None:
-            self.mean_terms(step, phase, steps)  # a diverged run must not replace a good checkpoint
-            self.checkpoints.save(replace(self.state, phase=PhaseState.of(self.method, phase, step, index, done)))
+            state = PhaseState.of(self.method, phase, step, index, done)
+            # A diverged run must not replace a good checkpoint, and the weights go wrong a step before the loss.
+            self.require_finite(phase, state.totals)
+            self.require_finite(phase, {"the weights": torch.stack([p.detach().sum() for p in phase.parameters]).sum()})
+            self.checkpoints.save(replace(self.state, phase=state))
 
         with (
             prepared_step(self.method, phase, self.hardware) as step,
@@ -80,6 +84,7 @@ class Trainer:
                 upcoming = batches(epoch + 1)  # while the device is still at work
                 terms = self.mean_terms(step, phase, steps)  # the epoch's one wait for the device
                 torch._foreach_zero_(list(step.totals.values()))
+                ranks.copy_from_first(per_rank_statistics(self.method))
                 images_per_s = (done - done_before) * options.batch_size / (time.perf_counter() - started)
                 row = {"task": self.state.task, "phase": phase.name, "epoch": epoch, "images_per_s": images_per_s}
                 self.state.metrics.append(
@@ -91,12 +96,13 @@ class Trainer:
             save()
 
     def mean_terms(self, step: Step, phase: Phase, steps: int) -> dict[str, float]:
-        if not step.totals:
-            return {}
         terms = dict(zip(step.totals, (ranks.mean(torch.stack([*step.totals.values()])) / steps).tolist(), strict=True))
-        if broken := [name for name, value in terms.items() if not math.isfinite(value)]:
-            raise UserError(
-                f"training diverged in task {self.state.task + 1} ({phase.name}): {', '.join(broken)} stopped being "
-                "finite. Try a lower learning rate or loss weight. The last good checkpoint is kept."
-            )
+        self.require_finite(phase, terms)
         return terms
+
+    def require_finite(self, phase: Phase, values: Mapping[str, Tensor | float]) -> None:
+        if broken := [name for name, value in values.items() if not math.isfinite(value)]:
+            raise Diverged(
+                f"training diverged in task {self.state.task + 1} ({phase.name}): {', '.join(broken)} stopped being "
+                "finite. The last good checkpoint is kept. Try a lower learning rate or loss weight, in another `out`."
+            )

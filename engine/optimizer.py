@@ -4,8 +4,11 @@ Whatever acts on gradients is a group option or a pre-step hook, because DeepSpe
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .methods.base import Phase
 from .recipe import Optimization
@@ -24,7 +27,25 @@ def learning_rate(options: Optimization, epoch: int) -> float:
     return options.final_lr + (options.lr - options.final_lr) * cosine
 
 
-def make_optimizer(phase: Phase) -> torch.optim.SGD:
+class Layers(NamedTuple):
+    """What LARS acts on. Vectors, such as biases, are left out."""
+
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    weight_norms: Tensor
+    gradient_norms: Tensor
+
+
+FindLayers = Callable[[list[Tensor]], Layers]
+
+
+def whole_layers(parameters: list[Tensor]) -> Layers:
+    weights = [parameter for parameter in parameters if parameter.ndim > 1]
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    return Layers(weights, gradients, *(torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients)))
+
+
+def make_optimizer(phase: Phase, layers: FindLayers = whole_layers) -> torch.optim.SGD:
     options = phase.optimization
     by_scale: dict[float, list[torch.nn.Parameter]] = {}
     for parameter in phase.parameters:
@@ -42,17 +63,19 @@ def make_optimizer(phase: Phase) -> torch.optim.SGD:
     if (limit := phase.gradient_limit) is not None:
         optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_value_(stepped(optimizer), limit))
     if options.optimizer == "lars":
-        optimizer.register_step_pre_hook(lambda *_: apply_lars(optimizer, options.weight_decay))
+        optimizer.register_step_pre_hook(lambda *_: apply_lars(optimizer, options.weight_decay, layers))
     return optimizer
 
 
 @torch.no_grad()
-def apply_lars(optimizer: torch.optim.Optimizer, decay: float) -> None:
+def apply_lars(optimizer: torch.optim.Optimizer, decay: float, layers: FindLayers = whole_layers) -> None:
     """Decay and rescale each weight's gradient, as CaSSLe's clipped LARS does. Vectors get neither."""
     for group in optimizer.param_groups:
-        weights = [parameter for parameter in group["params"] if parameter.ndim > 1]
-        gradients = [weight.grad for weight in weights]
-        w, g = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
+        if not group["params"]:  # ZeRO-3 steps one group at a time
+            continue
+        weights, gradients, w, g = layers(group["params"])
+        if not weights:
+            continue
         ratio = (LARS_TRUST * w / (g + decay * w + 1e-8) / group["lr"]).clamp_max(1)
         torch._foreach_add_(gradients, weights, alpha=decay)
         torch._foreach_mul_(gradients, torch.where(w * g > 0, ratio, 1).unbind())  # a zero weight must be able to grow

@@ -3,7 +3,8 @@
 `torch.distributed` is asked, not Accelerate, which reports one process under DeepSpeed on CPUs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .errors import UserError
+from .kernels.pairwise import gather_rows
 
 T = TypeVar("T")
 
@@ -43,6 +45,20 @@ def largest(value: int) -> int:
     return int(tensor)
 
 
+def from_each(value: T) -> list[T]:
+    """Every rank's `value`, in rank order."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value, group=_hosts())
+    return values
+
+
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    if count() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
+
+
 @cache
 def _hosts() -> Any:
     return dist.new_group(backend="gloo")
@@ -58,10 +74,28 @@ def on_first(action: Callable[[], T]) -> T:
             outcome[0] = action()
         except UserError as error:
             outcome[0] = error
-    dist.broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, group=_hosts())
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
+
+
+@contextmanager
+def errors_told_once() -> Iterator[None]:
+    """Leave each message to the first rank that meets it. This is no collective, as the others may never meet it."""
+    try:
+        yield
+    except UserError as error:
+        if count() > 1:
+            with suppress(dist.DistError):  # the store's host has gone
+                error.told_by_another_rank = dist.distributed_c10d._get_default_store().add(f"onward: {error}", 1) > 1
+        raise
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        _hosts.cache_clear()
+        dist.destroy_process_group()
 
 
 @torch.library.custom_op("onward::mean_over_ranks", mutates_args=())
@@ -73,17 +107,11 @@ def _mean(x: Tensor) -> Tensor:
 
 @torch.library.custom_op("onward::gather_over_ranks", mutates_args=())
 def _gather(rows: Tensor) -> Tensor:
-    gathered = _gathered_like(rows)
-    dist.all_gather(list(gathered.chunk(count())), rows.contiguous())
-    return gathered
-
-
-def _gathered_like(rows: Tensor) -> Tensor:
-    return rows.new_empty(count() * rows.shape[0], *rows.shape[1:])
+    return gather_rows(rows, dist.distributed_c10d._get_default_group())
 
 
 _mean.register_fake(lambda x: x.new_empty(x.shape))
 _mean.register_autograd(lambda _, gradient: _mean(gradient))
-_gather.register_fake(_gathered_like)
+_gather.register_fake(lambda rows: rows.new_empty(count() * rows.shape[0], *rows.shape[1:]))
 # All ranks hold the same gradient, so summing it over ranks needs no communication.
 _gather.register_autograd(lambda _, gradient: gradient.chunk(count())[index()] * count())

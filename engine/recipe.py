@@ -137,6 +137,8 @@ class Train(Optimization):
     """`torch.compile` the loss. `auto` does on a GPU only; `aot_eager` traces without generating code."""
     cuda_graph: bool = True
     """Replay the whole step as one CUDA graph. Applies to runs on one GPU."""
+    batch_norm: Literal["global", "per_rank"] = "global"
+    """Whose images BatchNorm's statistics span. `per_rank` saves collectives, but results then depend on the ranks."""
     checkpoint_minutes: NonNegativeFloat = 10.0
     """Time between checkpoints. One is also written when a phase ends, and on a signal to stop."""
 

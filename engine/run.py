@@ -15,6 +15,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     with exit_on_user_error():
         onward.train(args.recipe, args.overrides)
+    from onward import ranks  # late, so that `--help` does not wait for torch
+
+    ranks.leave()
 
 
 if __name__ == "__main__":

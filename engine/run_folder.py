@@ -41,13 +41,14 @@ class RunFolder:
             self.lock.acquire()
         except Timeout:
             raise UserError(
-                f"another process is running in {self.path}: wait for it, or choose another `out`"
+                f"another process is running in {self.path}: wait for it, or choose another `out`. If both are meant "
+                "to be ranks of one run, start them with `accelerate launch` or `torchrun`."
             ) from None
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}. Choose another `out`.") from None
         earlier = self.summary() if (self.path / "summary.json").exists() else None
         if earlier and (self.path / "recipe.yaml").exists():
-            if differences := [*differing_keys(self.recipe(), recipe)]:
+            if differences := [*differing_keys(self.recipe().model_dump(mode="json"), recipe.model_dump(mode="json"))]:
                 raise UserError(f"{self.path} holds another run ({'; '.join(differences)}): choose another `out`")
             if earlier["provenance"]["data"]["fingerprint"] != fingerprint:
                 raise UserError(f"{self.path} holds a run on other data than {recipe.data.root}: choose another `out`")
@@ -97,11 +98,11 @@ class RunFolder:
         with replacing(self.path / "model.safetensors") as file:
             file.write(self.model_path(len(summary["tasks"]) - 1).read_bytes())
         self.write_summary(summary)
-        shutil.rmtree(self.checkpoints)
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
 
 
-def differing_keys(there: Recipe, here: Recipe) -> Iterator[str]:
-    old, new = (dict(flatten(recipe.model_dump(mode="json"))) for recipe in (there, here))
+def differing_keys(there: Mapping[str, Any], here: Mapping[str, Any]) -> Iterator[str]:
+    old, new = dict(flatten(there)), dict(flatten(here))
     for key in old | new:
         if key not in FREE_KEYS and old.get(key) != new.get(key):
             yield f"{key} is {json.dumps(old.get(key))} there and {json.dumps(new.get(key))} here"

@@ -14,16 +14,19 @@ class Stopped(SystemExit):
 
 
 class StopSignals:
-    """During training a signal waits for a checkpoint. Elsewhere, or sent twice, it ends the run at once."""
+    """During training a signal waits for a checkpoint. Elsewhere, or at a second Ctrl-C, the run ends at once."""
 
     def __init__(self) -> None:
         self.received = 0
         self.deferring = False
 
     def receive(self, number: int, _frame: object) -> None:
-        if self.received or not self.deferring:
+        # A repeated SIGTERM is no sign of impatience: a scheduler and a launcher each send their own.
+        if self.received and number != signal.SIGINT:
+            return
+        repeated, self.received = self.received, number
+        if repeated or not self.deferring:
             raise Stopped(number)
-        self.received = number
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -40,3 +43,5 @@ class StopSignals:
             yield
         finally:
             self.deferring = False
+        if self.received:  # just after the last checkpoint
+            raise Stopped(self.received)

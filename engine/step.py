@@ -1,14 +1,17 @@
 """One training step of a phase: forward, backward and update, on whichever engine, with no wait for the device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .hardware import Hardware
 from .methods.base import Losses, Method, Phase
-from .optimizer import make_optimizer, stepped
+from .optimizer import make_optimizer
+
+MOMENTUM = "momentum_buffer"
 
 
 def weighed(
@@ -46,53 +49,57 @@ def enter_phase(method: Method, phase: Phase) -> None:
 
 
 class Step:
+    """On one device or under DDP."""
+
     def __init__(self, phase: Phase, hardware: Hardware) -> None:
         self.hardware, self.parameters, self.after_step = hardware, phase.parameters, phase.after_step
-        self.optimizer = make_optimizer(phase)
-        self.objective, _ = hardware.accelerator.prepare(Objective(phase, hardware), self.optimizer)
-        for tensor in stepped(self.optimizer):  # now, so that the first step is like any other
-            self.optimizer.state[tensor]["momentum_buffer"] = torch.zeros_like(tensor)
+        self.objective, self.optimizer = self.prepare(Objective(phase, hardware), phase)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.totals: Losses = {}  # each term, summed over steps on the device
 
+    def prepare(self, objective: Objective, phase: Phase) -> tuple[Any, torch.optim.Optimizer]:
+        optimizer = make_optimizer(phase)
+        for parameter in self.parameters:  # now, so that the first step is like any other
+            optimizer.state[parameter][MOMENTUM] = torch.zeros_like(parameter)
+        return self.hardware.accelerator.prepare(objective), optimizer
+
     def __call__(self, images: Tensor, labels: Tensor) -> None:
         loss, terms = self.objective(images, labels)
-        self.hardware.accelerator.backward(self.scaler.scale(loss))
-        if not self.hardware.deepspeed:  # whose `backward` has stepped already
-            self.scaler.unscale_(self.optimizer)
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            self.optimizer.zero_grad()
+        self.update(loss)
         if self.after_step:
             self.after_step()
         self.totals = self.totals or {name: torch.zeros_like(term) for name, term in terms.items()}
         torch._foreach_add_([self.totals[name] for name in terms], list(terms.values()))
 
+    def update(self, loss: Tensor) -> None:
+        self.hardware.accelerator.backward(self.scaler.scale(loss))
+        self.scaler.unscale_(self.optimizer)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
     def momentum(self) -> list[Tensor]:
         """Whole, for each of the phase's parameters."""
-        if not self.hardware.deepspeed:
-            return [self.optimizer.state[parameter]["momentum_buffer"] for parameter in self.parameters]
-        from deepspeed.utils import safe_get_full_optimizer_state
-
-        return [safe_get_full_optimizer_state(parameter, "momentum_buffer") for parameter in self.parameters]
+        return [self.optimizer.state[parameter][MOMENTUM] for parameter in self.parameters]
 
     def set_momentum(self, momentum: Sequence[Tensor]) -> None:
-        if not self.hardware.deepspeed:
-            for buffer, value in zip(self.momentum(), momentum, strict=True):
-                buffer.copy_(value)
-            return
-        from deepspeed.utils import safe_set_full_optimizer_state
+        """Of the first parameters: a later task may train more than the one whose momentum it takes over."""
+        for buffer, value in zip(self.momentum(), momentum, strict=False):
+            buffer.copy_(value)
 
-        self.objective.optimizer._lazy_init_hp_params_optimizer_state()  # it would wait for the first step
-        for parameter, value in zip(self.parameters, momentum, strict=True):
-            safe_set_full_optimizer_state(parameter, value.to(parameter.device).contiguous(), "momentum_buffer")
+    def close(self) -> None:
+        del self.objective
+        self.hardware.accelerator.free_memory()
 
 
 @contextmanager
 def prepared_step(method: Method, phase: Phase, hardware: Hardware) -> Iterator[Step]:
     """The engine lives for one phase, so between phases the model's weights are plain tensors that may be edited."""
     enter_phase(method, phase)
-    try:
-        yield Step(phase, hardware)
-    finally:
-        hardware.accelerator.free_memory()
+    kind = Step
+    if hardware.deepspeed:
+        from .zero import ZeroStep  # DeepSpeed is optional
+
+        kind = ZeroStep
+    with closing(kind(phase, hardware)) as step:
+        yield step

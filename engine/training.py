@@ -1,6 +1,8 @@
 """`onward.train`: from a recipe to a finished run folder."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -12,11 +14,12 @@ from . import ranks
 from .checkpoint import Checkpoints
 from .data.scenario import open_datasets, plan_tasks
 from .errors import UserError
-from .evaluation.evaluator import Result, curves
+from .evaluation.evaluator import Result, curves, describe
 from .experiment import Experiment
+from .hardware import join_ranks
 from .progress import log, show_messages
 from .recipe_loader import Overrides, load_recipe
-from .run_folder import RunFolder, Summary
+from .run_folder import RunFolder, Summary, differing_keys
 
 
 def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
@@ -24,32 +27,57 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
 
     `recipe` is a path or a shipped recipe's name. `overrides` are `key=value` strings, or a mapping of dotted keys.
     """
-    resolved = load_recipe(recipe, overrides)
-    experiment = Experiment(resolved, plan_tasks(resolved, open_datasets(resolved)))
+    join_ranks()
     show_messages()
-    folder = RunFolder(str(resolved.out))
-    try:
-        earlier = ranks.on_first(lambda: folder.claim(resolved, experiment.tasks.provenance["fingerprint"]))
-        if not (earlier and earlier["finished"]):
-            run_into(folder, experiment, earlier)
-        summary = ranks.on_first(folder.summary)
-    except torch.OutOfMemoryError:
-        raise UserError(
-            "the device ran out of memory. Set data.budget_gb=0 to stream the images, use more GPUs, or lower "
-            "train.batch_size (which changes the experiment)."
-        ) from None
-    finally:
-        folder.lock.release()
+    with ranks.errors_told_once(), explained_memory_errors():
+        resolved = load_recipe(recipe, overrides)
+        experiment = Experiment(resolved, plan_tasks(resolved, open_datasets(resolved)))
+        require_ranks_to_agree(experiment)
+        folder = RunFolder(str(resolved.out))
+        try:
+            earlier = ranks.on_first(lambda: folder.claim(resolved, experiment.tasks.provenance["fingerprint"]))
+            if not (earlier and earlier["finished"]):
+                run_into(folder, experiment, earlier)
+            summary = ranks.on_first(folder.summary)
+        finally:
+            folder.lock.release()
     names = {"aia": "AIA", "last": "LA", "aa_old": "AA_old", "aa_new": "AA_new", "forgetting": "forgetting"}
     log.info(", ".join(f"{name} {summary[key]:.2f}" for key, name in names.items() if summary.get(key) is not None))
     log.info("Results are in %s", folder.path)
     return summary
 
 
+@contextmanager
+def explained_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise UserError(
+            "the device ran out of memory. Set data.budget_gb=0 to stream the images, use more GPUs, or lower "
+            "train.batch_size (which changes the experiment)."
+        ) from error
+
+
+def require_ranks_to_agree(experiment: Experiment) -> None:
+    """Each node reads its own command line, recipe file and data."""
+    ours = experiment.recipe.model_dump(mode="json"), experiment.tasks.provenance["fingerprint"]
+    (first_keys, first_data), *others = ranks.from_each(ours)
+    for rank, (keys, data) in enumerate(others, 1):
+        if differences := [*differing_keys(first_keys, keys)]:
+            raise UserError(f"rank 0 has another recipe than rank {rank} ({'; '.join(differences)}): give all the same")
+        if data != first_data:
+            raise UserError(f"rank 0 has other data than rank {rank}: give every node the same data.root")
+
+
 def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None) -> None:
     recipe, stages = experiment.recipe, len(experiment.tasks.stages)
+    began_on = earlier["provenance"]["hardware"]["ranks"] if earlier else ranks.count()
+    if recipe.train.batch_norm == "per_rank" and began_on != ranks.count():
+        raise UserError(f"with train.batch_norm=per_rank the ranks are part of the experiment: go on with {began_on}")
     ranks.on_first(lambda: folder.begin(recipe, earlier or summarize(experiment, [])))
-    setup = "{device}, {ranks} rank(s), {precision}".format(**experiment.hardware.describe())
+    setup = "{device}, {ranks} rank(s), {engine}, {precision}".format(**experiment.hardware.describe())
     log.info("%s %d tasks into %s on %s", "Resuming" if earlier else "Training", stages, folder.path, setup)
 
     def write_task(predictions: pa.Table) -> None:
@@ -62,7 +90,7 @@ def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None)
         for predictions in experiment.run(checkpoints):
             ranks.on_first(partial(write_task, predictions))
             result = experiment.state.results[-1]
-            scores = ", ".join(f"{name} {score['accuracy']:.2f}%" for name, score in result["scores"].items())
+            scores = describe(result)
             log.info("Task %d/%d, %d classes: %s", experiment.state.task + 1, stages, result["classes"], scores)
     ranks.on_first(lambda: folder.finish(summarize(experiment, experiment.state.results) | {"finished": True}))
 

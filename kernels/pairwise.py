@@ -130,7 +130,8 @@ def _loss(
     return _pairwise(student, teacher, labels, anchors, *settings, None if group is None else group.group_name)[0]
 
 
-def _gather(local: Tensor, group: "dist.ProcessGroup") -> Tensor:
+def gather_rows(local: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """Every rank's rows, in rank order, with no gradient."""
     gathered = local.new_empty(group.size(), *local.shape)
     dist.all_gather(list(gathered), local.contiguous(), group)
     return gathered.flatten(0, 1)
@@ -152,8 +153,8 @@ def _compute(
     if group_name is not None:  # an operator can take a group's name, but not the group
         group = dist.distributed_c10d._resolve_process_group(dist.distributed_c10d.GroupName(group_name))
         first = group.rank() * count
-        student = _gather(student, group)
-        teacher, labels, anchors = (x if x is None else _gather(x, group) for x in (teacher, labels, anchors))
+        student = gather_rows(student, group)
+        teacher, labels, anchors = (x if x is None else gather_rows(x, group) for x in (teacher, labels, anchors))
     settings = temperature, teacher_temperature, with_gradient, slice(first, first + count), group
     problem = Problem(Target(target), student, teacher, labels, anchors, *settings)
     return backend("pairwise", student).loss_and_gradient(problem)

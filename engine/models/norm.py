@@ -36,7 +36,7 @@ def per_view(rows: int, views: int, statistics: Statistics = Statistics.PLAIN) -
 class Norm(nn.Module):
     """Equal to calling BatchNorm on each group in turn, with one scale and shift but several running statistics.
 
-    Batch statistics span all ranks.
+    Batch statistics span all ranks, unless `normalise_per_rank` has been called.
     """
 
     running_mean: Tensor
@@ -46,18 +46,22 @@ class Norm(nn.Module):
         super().__init__()
         self.momentum = 0.1
         self.eps = 1e-5
+        self.per_rank = False
         self.weight = nn.Parameter(torch.ones(channels)) if affine else None
         self.bias = nn.Parameter(torch.zeros(channels)) if affine else None
         self.register_buffer("running_mean", torch.zeros(statistics, channels))
         self.register_buffer("running_var", torch.ones(statistics, channels))
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        if torch.compiler.is_compiling() or (self.training and ranks.count() > 1):
+        if torch.compiler.is_compiling() or (self.training and self.ranks_spanned() > 1):
             return self.all_groups_at_once(x, groups)
         # Uncompiled, PyTorch's own kernel beats the spelt-out arithmetic.
         parts = x.split([group.rows for group in groups]) if len(groups) > 1 else [x]
         normalised = [self.one_group(part, group.statistics) for part, group in zip(parts, groups, strict=True)]
         return torch.cat(normalised) if len(groups) > 1 else normalised[0]
+
+    def ranks_spanned(self) -> int:
+        return 1 if self.per_rank else ranks.count()
 
     def one_group(self, x: Tensor, statistics: int) -> Tensor:
         mean, var = self.running_mean[statistics], self.running_var[statistics]
@@ -80,19 +84,31 @@ class Norm(nn.Module):
     def batch_moments(self, chunks: Tensor, groups: Groups, owners: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """Each chunk's mean and variance, which are those of its group."""
         mean, square = chunks.mean(1), chunks.square().mean(1)
-        if ranks.count() > 1:
+        if self.ranks_spanned() > 1:
             mean, square = ranks.mean(torch.stack([mean, square]))
         if len(owners) > len(groups):
             pooling = [[(other == owner) / owners.count(owner) for other in owners] for owner in owners]
             mean, square = mix(pooling, mean), mix(pooling, square)
         var = (square - mean.square()).clamp_min(0)
         if self.momentum:
-            chunk_values = chunks.shape[1] * ranks.count()
+            chunk_values = chunks.shape[1] * self.ranks_spanned()
             kept, of_mean, of_var = running_update(groups, len(self.running_mean), self.momentum, chunk_values)
             kept_share = mean.new_tensor(kept)[:, None]
             self.running_mean.copy_(kept_share * self.running_mean + mix(of_mean, mean.detach()))
             self.running_var.copy_(kept_share * self.running_var + mix(of_var, var.detach()))
         return mean, var
+
+
+def normalise_per_rank(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Norm):
+            layer.per_rank = True
+
+
+def per_rank_statistics(model: nn.Module) -> list[Tensor]:
+    """The running statistics in which ranks differ."""
+    layers = [layer for layer in model.modules() if isinstance(layer, Norm) and layer.per_rank]
+    return [buffer for layer in layers for buffer in layer.buffers()]
 
 
 def mix(shares: Sequence[Sequence[float]], rows: Tensor) -> Tensor:
