@@ -5,7 +5,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CORES := $(shell nproc)
 SYSTEM_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev python3-dev python3-venv
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint gpu-check
 
 setup: .venv/installed
 
@@ -32,3 +32,10 @@ lint: setup
 	rm -rf build
 	$(BIN)/pip install --quiet --no-deps --target build/installed .
 	MYPYPATH=build/installed $(BIN)/mypy -p onward
+
+# No set-up and no network: this checkout is tried with the libraries that the machine has.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:
+	rm -rf build
+	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/installed .
+	PYTHONPATH=$(CURDIR)/build/installed$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m onward.tools.gpu_check $(ARGS)

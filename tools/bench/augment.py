@@ -2,9 +2,7 @@
 
 import argparse
 import dataclasses
-import json
-import platform
-import random
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,12 +11,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageFilter
+from PIL import Image
 from torch import Tensor
-from torchvision import transforms
 
 from ...errors import UserError
 from ...kernels.augment import Pool, View, draw, render
+from .loss_timing import graph_seconds
+from .report import add_json_option, machine, write_json
+from .stock_loaders import torchvision_pipeline
+from .timing import seconds_on_one_core
+from .workload import smooth_noise
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 STRONG = View(
@@ -46,44 +48,11 @@ class Case:
 CASES = (Case(STRONG, 32, (32, 32), 256), Case(dataclasses.replace(STRONG, blur=0.5), 224, (300, 400), 32))
 
 
-def torchvision_pipeline(
-    view: View, mean: Sequence[float], std: Sequence[float], size: int = 224, *, pillow_blur: bool = False
-) -> Callable[[Image.Image], Tensor]:
-    """The stock transform from a PIL image to `view`. `pillow_blur` swaps in Pillow's faster, approximate blur."""
-    interpolation = transforms.InterpolationMode(view.interpolation)
-    if view.crop == "resized":
-        steps = [transforms.RandomResizedCrop(size, (view.min_area, 1.0), interpolation=interpolation)]
-    else:
-        steps = [transforms.Resize(round(size / view.center_fraction), interpolation), transforms.CenterCrop(size)]
-    if view.crop == "pad":
-        steps.append(transforms.RandomCrop(size, view.padding))
-    jitter = transforms.ColorJitter(view.brightness, view.contrast, view.saturation, view.hue)
-    blur = PillowBlur(view.blur_sigma) if pillow_blur else transforms.GaussianBlur(view.blur_window, view.blur_sigma)
-    optional = (
-        transforms.RandomHorizontalFlip(view.flip),
-        transforms.RandomApply([jitter], view.jitter),
-        transforms.RandomGrayscale(view.grayscale),
-        transforms.RandomApply([blur], view.blur),
-        transforms.RandomSolarize(128, view.solarize),
-    )
-    steps += [step for step in optional if step.p > 0]
-    return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(mean, std)])
-
-
-@dataclasses.dataclass(frozen=True)
-class PillowBlur:
-    sigma: tuple[float, float]
-
-    def __call__(self, image: Image.Image) -> Image.Image:
-        return image.filter(ImageFilter.GaussianBlur(random.uniform(*self.sigma)))
-
-
 def source_images(case: Case, folder: Path | None) -> list[Image.Image]:
     """Smooth noise, or the folder's photos: squeezed to a square source's shape, else capped at its longer side."""
     height, width = case.source
     if folder is None:
-        noise = np.random.default_rng(0).integers(0, 256, (case.cpu_batch, height // 4, width // 4, 3), dtype=np.uint8)
-        return [Image.fromarray(image).resize((width, height)) for image in noise]
+        return [Image.fromarray(image) for image in smooth_noise(height, width)[: case.cpu_batch]]
     paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp"))
     if not paths:
         raise UserError(
@@ -115,29 +84,20 @@ def measure_cpu(case: Case, images: Sequence[Image.Image], rounds: int) -> dict[
     """Views per second of one core's time, from decoded images to a float32 batch, random draws included."""
     pool, rows = pack(images, "cpu"), torch.arange(len(images))
 
-    def fused(epoch: int) -> Tensor:
-        table = draw([case.view], pool.sizes.numpy(), rows.numpy(), (epoch,), case.size)
+    epochs = itertools.count()
+
+    def fused() -> Tensor:
+        table = draw([case.view], pool.sizes.numpy(), rows.numpy(), (next(epochs),), case.size)
         return render(pool, rows, table, [case.view], size=case.size, mean=MEAN, std=STD, dtype=torch.float32)
 
-    def stock(pillow_blur: bool) -> Callable[[int], Tensor]:
+    def stock(pillow_blur: bool) -> Callable[[], Tensor]:
         pipeline = torchvision_pipeline(case.view, MEAN, STD, case.size, pillow_blur=pillow_blur)
-        return lambda epoch: torch.stack([pipeline(image) for image in images])
+        return lambda: torch.stack([pipeline(image) for image in images])
 
     contenders = {"onward": fused, "torchvision": stock(False)}
     if case.view.blur:
         contenders["torchvision, Pillow's blur"] = stock(True)
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        for epoch in range(1 + rounds):  # interleaved, so that a busy machine slows all alike
-            for name, contender in contenders.items():
-                start = time.thread_time()
-                contender(epoch)
-                seconds[name].append(time.thread_time() - start)
-    finally:
-        torch.set_num_threads(threads)
-    return {name: len(images) / statistics.median(times[1:]) for name, times in seconds.items()}  # [0] warms up
+    return {name: len(images) / seconds for name, seconds in seconds_on_one_core(contenders, rounds).items()}
 
 
 def measure_gpu(case: Case, images: Sequence[Image.Image], calls: int = 20) -> dict[str, float]:
@@ -150,25 +110,14 @@ def measure_gpu(case: Case, images: Sequence[Image.Image], calls: int = 20) -> d
         for _ in range(calls):
             render(pool, rows, table, [case.view], size=case.size, mean=MEAN, std=STD, dtype=torch.bfloat16)
 
-    def median_seconds(work: Callable[[], object]) -> float:
-        seconds = []
-        for _ in range(7):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            work()
-            seconds.append((time.perf_counter() - start) / calls)
-        return statistics.median(seconds)
-
-    host = median_seconds(launch)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        launch()
-
-    def replay() -> None:
-        graph.replay()
+    def launch_seconds() -> float:
         torch.cuda.synchronize()
+        start = time.perf_counter()
+        launch()
+        return time.perf_counter() - start
 
-    device = median_seconds(replay)
+    host = statistics.median(launch_seconds() for _ in range(7)) / calls
+    device = graph_seconds(launch, 0.05) / calls
     return {"views_per_s": GPU_BATCH / device, "gpu_us": device * 1e6, "host_us": host * 1e6}
 
 
@@ -176,14 +125,12 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="onward bench augment", description=__doc__)
     parser.add_argument("photos", nargs="?", type=Path, help="a folder of photos (default: synthetic images)")
     parser.add_argument("--rounds", type=int, default=5, help="batches timed on the CPU; the median counts")
-    parser.add_argument("--json", type=Path, metavar="PATH", help="also write the figures here")
+    add_json_option(parser)
     args = parser.parse_args(argv)
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: the folder {args.json.parent} does not exist")
 
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    gpu = machine()["gpu"]
     cases: list[dict[str, Any]] = []
     for case in CASES:
         images = source_images(case, args.photos)
@@ -197,7 +144,4 @@ def main(argv: Sequence[str]) -> None:
             times = f"{GPU_BATCH} views take {on_gpu['gpu_us']:.0f} us, and {on_gpu['host_us']:.0f} us to launch"
             print(f"  onward on {gpu}: {on_gpu['views_per_s']:,.0f} views/s; {times}")
         cases.append({"size": case.size, "views_per_s_per_core": rates, "gpu": on_gpu})
-    if args.json:
-        setting = {"cpu": platform.machine(), "gpu": gpu, "torch": torch.__version__}
-        report = {**setting, "images": str(args.photos or "synthetic"), "cases": cases}
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    write_json(args.json, {**machine(), "images": str(args.photos or "synthetic"), "cases": cases})

@@ -1,10 +1,8 @@
 """`onward bench data`: conversion, and loading beside ImageFolder and DataLoader with the same views and cores."""
 
 import argparse
-import json
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -29,7 +27,10 @@ from ...data.parallel import cores
 from ...data.sources.files import Files
 from ...errors import UserError
 from ...kernels.augment import View, draw, render
-from .augment import CASES, MEAN, STD, torchvision_pipeline
+from .augment import CASES, MEAN, STD
+from .report import add_json_option, machine, write_json
+from .stock_loaders import torchvision_pipeline
+from .timing import median_of_rounds, peak_host_bytes
 
 VIEWS = 2
 GROWTH = 10
@@ -96,9 +97,8 @@ def time_conversion(source: Path, out: Path) -> dict[str, float]:
     start, cpu_start = time.perf_counter(), sum(os.times()[:4])
     images = len(convert(source, out).train)
     seconds, cpu_seconds = time.perf_counter() - start, sum(os.times()[:4]) - cpu_start
-    # `getrusage` would report the peak of the process that started this one.
-    peak_kb = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    return {"images": images, "seconds": seconds, "busy_cores": cpu_seconds / seconds, "peak_mb": peak_kb / 1000}
+    peak_mb = peak_host_bytes() / 1e6
+    return {"images": images, "seconds": seconds, "busy_cores": cpu_seconds / seconds, "peak_mb": peak_mb}
 
 
 def stock_views(pipeline: Callable[[Image.Image], Tensor], image: Image.Image) -> list[Tensor]:
@@ -138,15 +138,8 @@ def measure_loading(case: Case, folder: Path, shards: Path, device: torch.device
         held.callback(epochs.clear)  # ends the loaders' workers before anything else is timed
         for name, budget in (("onward, streamed", 0), ("onward, resident", 1 << 62)):
             epochs[name] = partial(onward_epoch, held.enter_context(hold(split, np.arange(len(split)), device, budget)))
-        seconds: dict[str, list[float]] = {name: [] for name in epochs}
-        for _ in range(1 + rounds):  # interleaved, so that a busy machine slows all alike; the first warms up
-            for name, epoch in epochs.items():
-                start = time.perf_counter()
-                epoch()
-                if device.type == "cuda":
-                    torch.cuda.synchronize()
-                seconds[name].append(time.perf_counter() - start)
-    return {name: steps * case.batch / statistics.median(times[1:]) for name, times in seconds.items()}
+        seconds = median_of_rounds(epochs, device.type, rounds)
+    return {name: steps * case.batch / epoch_seconds for name, epoch_seconds in seconds.items()}
 
 
 def measure(case: Case, root: str | None, count: int, device: torch.device, rounds: int) -> dict[str, Any]:
@@ -186,20 +179,16 @@ def main(argv: Sequence[str]) -> None:
         "--images", type=int, help=f"in the smaller conversion (default: {PHOTOS.images}, {CIFAR.images})"
     )
     parser.add_argument("--rounds", type=int, default=3, help="epochs timed; the median counts")
-    parser.add_argument("--json", type=Path, metavar="PATH", help="also write the figures here")
+    add_json_option(parser)
     args = parser.parse_args(argv)
     if args.rounds < 1 or (args.images is not None and args.images < 1):
         parser.error("--rounds and --images must be at least 1")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: the folder {args.json.parent} does not exist")
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    hardware = {"cores": cores(), "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu"}
-    print(f"{hardware['cores']} cores, views built on {hardware['device']}")
+    print(f"{cores()} cores, views built on {machine()['gpu'] or 'cpu'}")
     results = []
     for case, root in ((PHOTOS, args.photos), (CIFAR, args.cifar)):
         if root or not (args.photos or args.cifar):
             results.append(measure(case, root, args.images or case.images, device, args.rounds))
             show(case, results[-1])
-    if args.json:
-        args.json.write_text(json.dumps({**hardware, "torch": torch.__version__, "cases": results}, indent=2) + "\n")
+    write_json(args.json, {**machine(), "cases": results})

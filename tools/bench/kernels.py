@@ -3,12 +3,9 @@
 import argparse
 import contextlib
 import functools
-import json
 import multiprocessing
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +13,11 @@ from torch import Tensor
 
 from ... import kernels
 from ...errors import UserError
+from ...hardware import DTYPES
 from . import stock_losses
-from .loss_timing import Step, copy_bytes_per_second, graph_seconds, median_seconds, peak_bytes
+from .loss_timing import Step, copy_bytes_per_second, graph_seconds, peak_bytes
+from .report import Table, add_json_option, machine, one_line, write_json
+from .timing import median_seconds
 
 SETTINGS: dict[str, dict[str, float]] = {
     "supcon": {"temperature": 0.2},
@@ -32,7 +32,6 @@ MAPS = {  # the four stages of PODNet's ResNet-18, at its batch sizes
     "imagenet": [(64, 64 << stage, 112 >> stage, 112 >> stage) for stage in range(4)],
 }
 BARLOW_SHAPES = [(256, 2048), (2048, 2048)]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 STOCK_CPU_ROWS = 16384  # beyond this, the stock losses could exhaust the host's memory, which nothing survives
 
 
@@ -54,7 +53,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--compile", action=argparse.BooleanOptionalAction, help="time torch.compile too (default: on a GPU)")
     add("--seconds", type=float, help="spent timing each case (default: 0.2 on a GPU, 1 on a CPU)")
     add("--jobs", type=int, default=min(torch.get_num_threads(), 16), help="processes that compile for a GPU")
-    add("--json", type=Path, metavar="PATH", help="also write the results here")
+    add_json_option(parser)
     args = parser.parse_args(argv)
 
     gpu = args.device == "cuda"
@@ -63,8 +62,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args.rows = args.rows or ROWS[args.device]
     if min(args.rows + args.widths) < 1:
         raise UserError("--rows and --widths must be positive.")
-    if args.json and not args.json.parent.is_dir():
-        raise UserError(f"--json names a file in {args.json.parent}, which is not a folder. Create it first.")
     args.maps = args.maps or (list(MAPS) if gpu else ["cifar"])
     args.dtype = args.dtype or ("bf16" if gpu else "fp32")
     args.compile = gpu if args.compile is None else args.compile
@@ -177,18 +174,15 @@ def main(argv: Sequence[str]) -> None:
     if gpu and args.jobs > 1:
         with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as processes:
             list(processes.map(functools.partial(fill_caches, args=args), cases(args)))
-    hardware = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    report: dict[str, Any] = {"hardware": hardware, "torch": torch.__version__, "dtype": args.dtype, "results": []}
+    report: dict[str, Any] = {**machine(), "device": args.device, "dtype": args.dtype}
     if gpu:
         report["copy_gb_per_second"] = round(copy_bytes_per_second() / 1e9)
     show = functools.partial(print, flush=True)
-    show(", ".join(f"{key}: {value}" for key, value in report.items() if key != "results"))
+    show(one_line(report))
     show("Forward plus backward. MB: the peak beyond inputs and gradients. A dash: not run, or out of memory.")
-    show(f"{'loss':20}{'shape':16}" + "".join(f"{title:>10}" for title, _ in COLUMNS.values()))
+    table, report["results"] = Table(36, COLUMNS), []
+    show(table.header(f"{'loss':20}shape"))
     for case in cases(args):
-        result = measure(case, args)
-        cells = (f"{result[key]:.{decimals}f}" if key in result else "-" for key, (_, decimals) in COLUMNS.items())
-        show(f"{case.loss:20}{'x'.join(map(str, case.shape)):16}" + "".join(f"{cell:>10}" for cell in cells))
-        report["results"].append(result)
-        if args.json:  # after every case, so that an interrupted run keeps what it measured
-            args.json.write_text(json.dumps(report, indent=2) + "\n")
+        report["results"].append(measure(case, args))
+        show(table.row(f"{case.loss:20}{'x'.join(map(str, case.shape))}", report["results"][-1]))
+        write_json(args.json, report)  # after every case, so that an interrupted run keeps what it measured

@@ -1,49 +1,19 @@
-"""Clocks and memory gauges for `onward bench kernels`."""
+"""Clocks and memory gauges for single kernels."""
 
 import functools
 import itertools
 import os
-import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from .timing import median_seconds
+
 Step = Callable[[], Sequence[Tensor]]  # returns the gradients
 
-LEAST_ROUNDS = 3
-BURST_SECONDS = 0.005  # of calls between two synchronisations, as a training loop does not wait after each either
 
-
-def _seconds_per_call(call: Callable[[], object], device: str, calls: int) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    synchronize()
-    return (time.perf_counter() - start) / calls
-
-
-def median_seconds(calls: Mapping[str, Callable[[], object]], device: str, seconds: float) -> dict[str, float]:
-    """Wall time per call. The contenders take turns, so that a busy spell on the machine slows them all."""
-    bursts = dict.fromkeys(calls, 1)
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    deadline = time.perf_counter() + seconds
-    for rounds in itertools.count(1):
-        for name in list(times):
-            try:
-                times[name].append(_seconds_per_call(calls[name], device, bursts[name]))
-                bursts[name] = max(int(BURST_SECONDS / times[name][-1]), 1)
-            except torch.OutOfMemoryError:  # it fitted once, but not in a fragmented pool
-                del times[name]
-        if rounds >= LEAST_ROUNDS and time.perf_counter() > deadline:
-            break
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def graph_seconds(step: Step, seconds: float) -> float:
+def graph_seconds(step: Callable[[], object], seconds: float) -> float:
     """The time of a CUDA graph's replay, which leaves out Python and the launches."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

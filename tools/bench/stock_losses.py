@@ -1,4 +1,4 @@
-"""The losses in plain PyTorch, written to be fast: the baselines of `onward bench kernels`."""
+"""The losses in plain PyTorch, written to be fast: the baselines of `onward bench`."""
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +11,12 @@ def _scores(z: Tensor, temperature: float) -> Tensor:
     return ((z / temperature) @ z.T).masked_fill(itself, -1e4)
 
 
-def supcon(z: Tensor, labels: Tensor, *, temperature: float) -> Tensor:
+def supcon(z: Tensor, labels: Tensor, *, temperature: float, anchors: Tensor | None = None) -> Tensor:
     log_p = F.log_softmax(_scores(z, temperature), dim=1)
     positive = (labels[:, None] == labels) & ~torch.eye(len(z), dtype=torch.bool, device=z.device)
     partners = positive.sum(1, dtype=torch.float32).clamp_min(1)
-    return -(log_p.where(positive, 0).sum(1) / partners).mean()
+    per_row = -log_p.where(positive, 0).sum(1) / partners
+    return (per_row if anchors is None else per_row * anchors).mean()
 
 
 def relation_distill(
