@@ -1,7 +1,7 @@
 """A method learning a sequence of tasks, and being tested after each."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -55,7 +55,7 @@ class Experiment:
         if recipe.evaluation != Evaluation():
             raise UserError(f"{name} is tested by its classifier: give the `evaluation` keys to `onward eval` instead")
 
-    def run(self, checkpoints: Checkpoints) -> Iterator[pa.Table]:
+    def run(self, checkpoints: Checkpoints) -> Generator[pa.Table, None, None]:
         """Go on from the newest checkpoint, if there is one. Yields the test predictions after each task."""
         trainer = Trainer(self.method, self.hardware, checkpoints)
         self.state, self.evaluator.kept = trainer.state, trainer.state.kept_for_evaluation

@@ -17,6 +17,8 @@ from pydantic import (
 from .errors import suggestion
 from .kernels.augment import View
 
+STANDARD_VIEWS = "weak", "strong", "first", "second", "test", "probe"
+
 Share = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -220,4 +222,6 @@ class Recipe(Section):
         for key, name in wanted.items():
             if name not in self.views:
                 raise ValueError(f"{key}: `views` has no '{name}'. {suggestion(name, self.views)}")
+        for name in self.views.keys() - {*STANDARD_VIEWS, *wanted.values()}:
+            raise ValueError(f"views.{name}: nothing uses this view. {suggestion(name, STANDARD_VIEWS)}")
         return self

@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
 from .errors import UserError, suggestion
+from .files import replacing
 from .kernels.augment import View
 from .methods import METHODS
 from .recipe import Recipe
@@ -36,6 +37,17 @@ def load_recipe(name: str | Path, overrides: Overrides = ()) -> Recipe:
         digest = hashlib.sha256(recipe.model_dump_json().encode()).hexdigest()[:6]
         recipe = recipe.model_copy(update={"out": f"runs/{path.stem}-{digest}"})
     return recipe
+
+
+def override(recipe: Recipe, overrides: Overrides) -> Recipe:
+    return validate(reduce(merge, override_layers(overrides), recipe.model_dump(mode="json")))
+
+
+def write_recipe(path: Path, recipe: Recipe) -> None:
+    yaml = YAML()
+    yaml.default_flow_style = None
+    with replacing(path) as file:
+        yaml.dump(recipe.model_dump(mode="json"), file)
 
 
 def locate(name: str, folder: Path, excluding: Path | None = None) -> Path:
@@ -67,18 +79,18 @@ def file_layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Tree]:
 
 
 def override_layers(overrides: Overrides) -> Iterator[Tree]:
-    if isinstance(overrides, Mapping):
-        for key, value in overrides.items():
-            yield nest(key, str(value) if isinstance(value, Path) else value)
-        return
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not text:
-            raise UserError(f"the override '{override}' must read key=value, for example train.epochs=10")
-        try:
-            yield nest(key, text if key in PATH_KEYS and text[0] != "[" else YAML(typ="safe").load(text))
-        except YAMLError:
-            raise UserError(f"{key}: cannot read the value '{text}'; a list reads [1,2,3]") from None
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides):
+        yield nest(key, str(value) if isinstance(value, Path) else value)
+
+
+def parse_override(typed: str) -> tuple[str, Any]:
+    key, equals, text = typed.partition("=")
+    if not equals or not text:
+        raise UserError(f"the override '{typed}' must read key=value, for example train.epochs=10")
+    try:
+        return key, text if key in PATH_KEYS and text[0] != "[" else YAML(typ="safe").load(text)
+    except YAMLError:
+        raise UserError(f"{key}: cannot read the value '{text}'; a list reads [1,2,3]") from None
 
 
 def nest(dotted_key: str, value: Any) -> Tree:
@@ -100,6 +112,8 @@ def merge(base: Tree, layer: Tree, section: str = "") -> Tree:
 def validate(tree: Tree) -> Recipe:
     name = str(tree["method"].get("name")) if isinstance(tree.get("method"), dict) else None
     if name not in METHODS:
+        if strays := [key for key in tree if key not in Recipe.model_fields]:
+            raise UserError(no_such_key(strays[0], ["extends", *keys_of(Recipe)]))
         hint = suggestion(name, METHODS) if name else "A recipe that has `extends: c100_podnet` inherits one."
         raise UserError(f"method.name must be one of {', '.join(METHODS)}. {hint}")
     schema = create_model("Recipe", __base__=Recipe, method=(METHODS[name].Options, ...))
@@ -139,10 +153,14 @@ def is_unknown_key(problem: ErrorDetails) -> bool:
     return problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
 
 
+def no_such_key(key: str, keys: list[str]) -> str:
+    misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"there is no recipe key '{key}'. {suggestion(key, misplaced or keys)}"
+
+
 def explain(key: str, problem: ErrorDetails, keys: list[str]) -> str:
     if is_unknown_key(problem):
-        misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
-        return f"there is no recipe key '{key}'. {suggestion(key, misplaced or keys)}"
+        return no_such_key(key, keys)
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     return f"{key}={problem['input']!r} is impossible: {problem['msg'].replace('Input', 'it', 1)}"

@@ -10,13 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.torch
 from filelock import FileLock, Timeout
-from ruamel.yaml import YAML
 from torch import Tensor
 
 from .errors import UserError
 from .files import replacing
 from .recipe import Recipe
-from .recipe_loader import load_recipe
+from .recipe_loader import load_recipe, write_recipe
 
 FORMAT = 1
 # A run may go on with other values for these: they change its place or its speed, not the experiment.
@@ -72,10 +71,7 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, summary: Summary) -> None:
         self.write_summary(summary)  # first, because it marks the folder as a run
-        yaml = YAML()
-        yaml.default_flow_style = None
-        with replacing(self.path / "recipe.yaml") as file:
-            yaml.dump(recipe.model_dump(mode="json"), file)
+        write_recipe(self.path / "recipe.yaml", recipe)
 
     def write_summary(self, summary: Summary) -> None:
         with replacing(self.path / "summary.json") as file:

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -32,3 +33,9 @@ def train(image_root, tmp_path):
     import tiny
 
     return lambda name, more=None, out="run": onward.train(name, tiny.overrides(name, image_root, tmp_path / out, more))
+
+
+@pytest.fixture(scope="session")
+def golden(shared):
+    """Values computed in float64 by the methods' official code."""
+    return dict(np.load(shared / "golden" / "reference.npz"))

@@ -8,7 +8,10 @@ from ..errors import exit_on_user_error
 
 COMMANDS = {
     "run": ("onward.run", "train a recipe"),
+    "eval": ("onward.tools.eval", "probe the models that a run has saved"),
+    "tune": ("onward.tools.tune", "search a recipe's hyperparameters"),
     "convert": ("onward.tools.convert", "turn a data set into FFCV shards"),
+    "keys": ("onward.tools.keys", "list every recipe key"),
     "bench": ("onward.tools.bench", "time Onward beside stock PyTorch"),
 }
 

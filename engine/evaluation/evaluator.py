@@ -49,6 +49,10 @@ class Evaluator(ExitStack):
         return {}
 
 
+def describe(result: Result) -> str:
+    return ", ".join(f"{name} {score['accuracy']:.2f}%" for name, score in result["scores"].items())
+
+
 def curves(results: list[Result]) -> Result:
     """The first score's figures at the top level, and each other score's under its name."""
     figures = {}

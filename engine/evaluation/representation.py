@@ -71,6 +71,9 @@ class RepresentationEvaluator(Evaluator):
         return {"online_knn": fmean(self.embed(part).probe()[0][FIXED] for part in self.tasks.parts)}
 
     def after_task(self, task: Task) -> tuple[Result, pa.Table]:
+        return self.analyse(task.index)
+
+    def analyse(self, task: int) -> tuple[Result, pa.Table]:
         parts = self.tasks.parts
         embedded = {part.classes: self.embed(part) for part in parts}
         whole, predictions = zip(*(embedded[part.classes].probe() for part in parts), strict=True)
@@ -89,14 +92,14 @@ class RepresentationEvaluator(Evaluator):
             },
             "probes": {"by_data_set": [by_probe(a) for a in whole], "by_task": [by_probe(a) for a in aware]},
             "nmc": self.first_task_stability(embedded[first], first.start),
-            "cka": self.cka_to_earlier_models(queries, task.index),
+            "cka": self.cka_to_earlier_models(queries, task),
             "spectrum": spectrum(queries),
         }
-        if task.index == len(self.tasks.stages) - 1:
+        if task == len(self.tasks.stages) - 1:
             result |= self.final_analyses(embedded)
         samples = np.concatenate([part.test.samples for part in parts])
         labels = np.concatenate([part.test.labels[part.test.samples] for part in parts])
-        columns = {"task": np.full(len(samples), task.index), "sample": samples, "label": labels}
+        columns = {"task": np.full(len(samples), task), "sample": samples, "label": labels}
         return result, pa.table(columns | {"knn": torch.cat(predictions).cpu().numpy()})
 
     def first_task_stability(self, first: Embedded, first_class: int) -> Result:

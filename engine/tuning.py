@@ -1,0 +1,174 @@
+"""Murata et al.'s hyperparameter search (supplement, C.4 and C.6), on a hold-out from the training data."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import optuna
+from filelock import FileLock
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+
+from .checkpoint import Checkpoints
+from .data import Dataset
+from .data.scenario import class_order, cut_classes, open_datasets, plan_tasks
+from .errors import Diverged, UserError
+from .evaluation.evaluator import curves
+from .experiment import Experiment
+from .progress import log, show_messages
+from .recipe import Recipe
+from .recipe_loader import override, write_recipe
+from .run_folder import differing_keys
+
+Space = Mapping[str, Sequence[Any]]
+
+HELD_OUT = 0.1
+ENDED = TrialState.COMPLETE, TrialState.PRUNED
+HALVES = [0.5 * i for i in range(1, 21)]
+METHOD_SPACES: dict[str, Space] = {
+    "ucir": {"method.flat": HALVES, "method.ranking": HALVES[:5], "method.margin": [0.1, 0.3, 0.5, 0.7]},
+    "podnet": {"method.flat": HALVES, "method.spatial": HALVES},
+    "co2l": {
+        "method.temperature": [0.1, 0.5, 1.0],
+        "method.student_temperature": [0.1, 0.2],
+        "method.teacher_temperature": [0.01, 0.05, 0.1],
+    },
+}
+ATTENTION = "framework.attention_new", "framework.attention_old", "framework.attention_source"
+FRAMEWORK_SPACE: Space = {"framework.alpha": [0.3, 0.5, 0.7], **dict.fromkeys(ATTENTION, HALVES)}
+LATER_LR_SPACE: Space = {"train.lr": [2e-4, 1e-3, 2e-3, 1e-2, 2e-2]}
+# Trials that differ in these alone have the same first task. `train.lr` counts because `first_lr` is pinned.
+LATER_TASK_KEYS = {
+    *ATTENTION,
+    *("train.lr", "method.flat", "method.spatial", "method.ranking", "method.distillation"),
+    *("method.student_temperature", "method.teacher_temperature"),
+}
+
+
+def published_space(recipe: Recipe) -> Space:
+    """Tables 2 and 4. The paper fixes the later tasks' rate on CIFAR."""
+    return {
+        **METHOD_SPACES.get(recipe.method.name, {}),
+        **(FRAMEWORK_SPACE if recipe.framework else {}),
+        **(LATER_LR_SPACE if recipe.data.image_size > 32 else {}),
+    }
+
+
+def hold_out(dataset: Dataset, seed: int) -> Dataset:
+    """The training split cut in two, class by class. The test split is dropped unread."""
+    generator, labels = np.random.default_rng(seed), dataset.train.labels
+    held = np.zeros(len(labels), bool)
+    for label, name in enumerate(dataset.class_names):
+        samples = generator.permutation(np.flatnonzero(labels == label))
+        if len(samples) < 2:
+            raise UserError(f"the class '{name}' has one training image, so none can be held out for tuning")
+        held[samples[: max(1, round(HELD_OUT * len(samples)))]] = True
+    return replace(
+        dataset, train=dataset.train.take(np.flatnonzero(~held)), test=dataset.train.take(np.flatnonzero(held))
+    )
+
+
+def pseudo_sequence(recipe: Recipe, classes: int) -> dict[str, Any]:
+    """The first task's classes as three tasks, 50 as 30 + 10 + 10, so that tuning sees no later class."""
+    base = class_order(recipe, classes)[: len(cut_classes(recipe, classes)[0])]
+    if len(base) < 3:
+        raise UserError(f"tuning cuts the first task into three, and it has {len(base)} classes: raise scenario.base")
+    increment = max(1, len(base) // 5)
+    return {"scenario": {"order": base, "base": len(base) - 2 * increment, "increment": increment, "tasks": None}}
+
+
+class Tuner:
+    """A study in a folder. Any number of processes may work on it, at once or in turn."""
+
+    def __init__(self, recipe: Recipe, folder: Path, space: Space | None = None) -> None:
+        self.recipe = override(recipe, {"train.first_lr": recipe.train.of_task(0).lr, "out": None})
+        self.folder, self.space = folder, space or published_space(recipe)
+        if not self.space:
+            raise UserError(f"the paper tunes nothing of {recipe.method.name}: name values with --space key=[1,2,3]")
+        for key, values in self.space.items():
+            for value in values:
+                override(self.recipe, {key: value})  # a mistake shows now, and not in some later trial
+        dataset, *others = open_datasets(recipe)
+        if others:
+            raise UserError("tuning needs a single data.root")
+        self.dataset = hold_out(dataset, recipe.seed)
+        self.whole_sequence = recipe.method.name == "co2l"  # and its last accuracy, as Co2L's own paper does
+        self.scenario = {} if self.whole_sequence else pseudo_sequence(recipe, len(dataset.class_names))
+        self.study = self.open_study()
+
+    def open_study(self) -> optuna.Study:
+        journal = self.folder / "study.log"
+        if not journal.exists() and any(self.folder.glob("[!.]*")):
+            raise UserError(f"{self.folder} holds something that is not a study: choose another --study")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        study = optuna.create_study(
+            storage=JournalStorage(JournalFileBackend(str(journal))),
+            study_name="onward",
+            direction="maximize",
+            pruner=optuna.pruners.MedianPruner(n_warmup_steps=1),  # the first task says little about forgetting
+            load_if_exists=True,
+        )
+        ours = {"space": {k: list(v) for k, v in self.space.items()}, "data": self.dataset.provenance["fingerprint"]}
+        if not study.user_attrs:
+            study.set_user_attr("setup", {**ours, "recipe": self.recipe.model_dump(mode="json")})
+        theirs = study.user_attrs["setup"]
+        differences = [*differing_keys(theirs["recipe"], self.recipe.model_dump(mode="json"))]
+        if differences := differences + [f"its {key} differs" for key in ours if theirs[key] != ours[key]]:
+            raise UserError(f"{self.folder} holds another study ({'; '.join(differences)}): choose another --study")
+        return study
+
+    def search(self, trials: int) -> Path:
+        """Work until the study has that many trials. Returns the best recipe's file."""
+        show_messages()
+        while len(self.study.get_trials(deepcopy=False, states=ENDED)) < trials:
+            trial = self.study.ask()
+            # Seeded by the trial's number: repeatable, yet workers and restarts do not draw the same values.
+            self.study.sampler = optuna.samplers.TPESampler(seed=(self.recipe.seed + trial.number) % 2**32)
+            values = {key: choices[suggest(trial, key, len(choices))] for key, choices in self.space.items()}
+            trial.set_user_attr("values", values)
+            score = self.score(trial, values)
+            self.study.tell(trial, score, TrialState.PRUNED if score is None else TrialState.COMPLETE)
+            log.info("Trial %d, %s: %s", trial.number, values, "pruned" if score is None else f"{score:.2f}%")
+        if not self.study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
+            raise UserError("every trial diverged: search lower rates or loss weights")
+        best = self.study.best_trial
+        with FileLock(self.folder / ".best.lock"):
+            write_recipe(self.folder / "best.yaml", override(self.recipe, best.user_attrs["values"]))
+        log.info("Best: %s, %.2f%% on the hold-out.", best.user_attrs["values"], best.value)
+        return self.folder / "best.yaml"
+
+    def score(self, trial: optuna.Trial, values: dict[str, Any]) -> float | None:
+        """The hold-out accuracy, or None for a trial that fell behind or diverged."""
+        recipe = override(self.recipe, self.scenario | values)
+        experiment = Experiment(recipe, plan_tasks(recipe, [self.dataset]))
+        later_only = LATER_TASK_KEYS | ({"method.margin"} if recipe.method.name == "ucir" else set())
+        touching = json.dumps({key: value for key, value in values.items() if key not in later_only})
+        first_task = self.folder / "first-tasks" / hashlib.sha256(touching.encode()).hexdigest()[:12]
+        with Checkpoints(first_task, 60 * recipe.train.checkpoint_minutes).active() as checkpoints:
+            tasks = experiment.run(checkpoints)
+            try:
+                with FileLock(first_task.with_suffix(".lock")):
+                    next(tasks)  # resumes at its end if another trial has trained it
+                    checkpoints.wait()
+                checkpoints.folder = None  # what follows is this trial's own
+                for _ in tasks:
+                    trial.report(self.accuracy(experiment), experiment.state.task)
+                    if experiment.state.task < len(experiment.tasks.stages) - 1 and trial.should_prune():
+                        return None
+            except Diverged:
+                return None
+            finally:
+                tasks.close()
+        return self.accuracy(experiment)
+
+    def accuracy(self, experiment: Experiment) -> float:
+        return curves(experiment.state.results)["last" if self.whole_sequence else "aia"]
+
+
+def suggest(trial: optuna.Trial, key: str, choices: int) -> int:
+    # A position in the list, so that the sampler knows which values are neighbours.
+    return trial.suggest_int(key, 0, choices - 1)

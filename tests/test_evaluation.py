@@ -1,0 +1,126 @@
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import tiny
+from onward.errors import UserError
+from onward.evaluation import knn as knn_module
+from onward.evaluation.geometry import linear_cka, spectrum
+from onward.evaluation.knn import FIXED, PROBES, knn
+from onward.evaluation.saved import evaluate
+from onward.tools.cli import main
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_all_42_probes_match_the_official_code(golden, monkeypatch, device, in_blocks):
+    if in_blocks:
+        monkeypatch.setitem(knn_module.SIMILARITIES_PER_BLOCK, device, 1)
+    bank, bank_labels, queries, labels = (
+        torch.tensor(golden[f"knn/{name}"], device=device)
+        for name in ("bank", "bank_labels", "queries", "query_labels")
+    )
+    accuracy = 100 * (knn(bank, bank_labels, queries) == labels).double().mean(1)
+    table = [(probe.k, probe.temperature or 0, one) for probe, one in zip(PROBES, accuracy.tolist(), strict=True)]
+    np.testing.assert_allclose(table, golden["knn/k_temperature_top1"])
+    assert PROBES[FIXED] == (20, 0.07)
+
+
+def test_a_bank_smaller_than_k_and_a_zero_vector_still_vote():
+    bank = torch.tensor([[1.0, 0], [0, 1], [0, 0]])
+    assert knn(bank, torch.tensor([0, 1, 2]), bank[:2]).tolist() == [[0, 1]] * 42
+
+
+def test_linear_cka_equals_the_gram_form_and_ignores_rotation_and_scale():
+    x, y = torch.randn(2, 30, 6, generator=torch.Generator().manual_seed(0), dtype=torch.double)
+    centre = torch.eye(30, dtype=torch.double) - 1 / 30
+    a, b = centre @ x @ x.T @ centre, centre @ y @ y.T @ centre
+    assert linear_cka(x, y) == pytest.approx(float((a * b).sum() / (a.norm() * b.norm())))
+    assert linear_cka(x, 3 * x @ torch.linalg.qr(y[:6]).Q + 1) == pytest.approx(1)
+
+
+def test_spectrum():
+    axes = torch.diag(torch.tensor([1.0, 10, 3, 0.1]))
+    result = spectrum(torch.cat([axes, -axes]))
+    assert result["eigenvalues"] == pytest.approx(np.array([100, 9, 1, 0.01]) * 2 / 7, rel=1e-4)
+    assert result["holding_95_percent"] == 2
+
+
+def test_class_incremental_summary_follows_from_the_predictions(train, tmp_path):
+    summary = train("c100_podnet", {"scenario.base": 4})
+    table = pq.read_table(tmp_path / "run" / "predictions.parquet")
+    task, label = table["task"].to_numpy(), table["label"].to_numpy()
+    assert np.bincount(task).tolist() == [20, 30, 40]
+    for name, figures in ("classifier", summary), ("nme", summary["nme"]):
+        correct = 100.0 * (table[name].to_numpy() == label)
+        assert figures["accuracy"] == pytest.approx([correct[task == t].mean() for t in range(3)])
+        assert (figures["aia"], figures["last"]) == pytest.approx(
+            (np.mean(figures["accuracy"]), figures["accuracy"][2])
+        )
+    correct = 100.0 * (table["classifier"].to_numpy() == label)
+    assert summary["aa_old"] == pytest.approx(np.mean([correct[(task == t) & (label < 4)].mean() for t in (1, 2)]))
+    assert summary["aa_new"] == pytest.approx(
+        np.mean([correct[(task == t) & (label >= 2 + 2 * t)].mean() for t in (1, 2)])
+    )
+    assert (table["classifier"].to_numpy() < 4 + 2 * task).all()
+
+
+def test_icarl_reports_nme(train):
+    assert train("c100_icarl")["accuracy_of"] == "nme"
+
+
+def test_evaluation_leaves_the_model_untouched(train, tmp_path, image_root):
+    train("c100_slmlp", {"train.epochs": 2}, "plain")
+    keys = {
+        "online_every": 1,
+        "linear_probe": {"epochs": 20, "batch_size": 8, "lr": 0.1},
+        "transfer": [str(image_root)],
+    }
+    summary = train("c100_slmlp", {"train.epochs": 2, "evaluation": keys}, "probed")
+    assert tiny.distance(tiny.weights(tmp_path / "probed"), tiny.weights(tmp_path / "plain")) == 0
+    assert [row["online_knn"] for row in tiny.metrics(tmp_path / "probed")][1::2] == summary["accuracy"]
+    last = summary["tasks"][-1]
+    assert last["linear_probe"][0] > 100 / 6
+    assert len(last["transfer"][str(image_root)]["probes"]) == 42
+
+
+def test_summary_has_the_fixed_probe_and_the_best_beside_it(train):
+    summary = train("c100_sl")
+    probes = [task["probes"]["by_data_set"][0] for task in summary["tasks"]]
+    assert summary["accuracy"] == [one["k=20 cosine T=0.07"] for one in probes]
+    assert summary["best_knn"]["accuracy"] == [max(one.values()) for one in probes]
+    assert np.shape(summary["accuracy_matrix"]) == (3, 3)
+    assert summary["forgetting"] == summary["accuracy_matrix"][0][0] - summary["accuracy_matrix"][2][0]
+    assert [len(task["cka"]) for task in summary["tasks"]] == [0, 1, 2]
+    assert summary["tasks"][0]["nmc"]["old_means"] == summary["tasks"][0]["nmc"]["new_means"]
+
+
+def test_eval_repeats_the_runs_own_figures_and_compares_with_a_run_without_the_first_task(train, tmp_path):
+    summary, skipped = train("c100_sl"), train("c100_sl", {"scenario.skip": 1}, "skipped")
+    main(["eval", str(tmp_path / "run"), "--without-first", str(tmp_path / "skipped")])
+    result = json.loads((tmp_path / "run" / "evaluation.json").read_text())
+    for key in "probes", "nmc", "cka", "spectrum":
+        assert [task[key] for task in result["tasks"]] == [task[key] for task in summary["tasks"]]
+    assert result["forward_transfer"] == summary["accuracy_matrix"][1][1] - skipped["accuracy_matrix"][0][1]
+    assert result["task_exclusion_difference"] == summary["accuracy_matrix"][1][0] - skipped["accuracy_matrix"][0][0]
+    with pytest.raises(UserError, match=r"scenario\.skip=1 alone"):
+        evaluate(tmp_path / "run", without_first=tmp_path / "run")
+
+
+def test_eval_opens_a_class_incremental_run_and_refuses_to_change_it(train, tmp_path):
+    train("c100_bsce_ours")
+    assert len(evaluate(tmp_path / "run")["accuracy"]) == 3
+    with pytest.raises(UserError, match=r"model\.width is 4 there and 8 here"):
+        evaluate(tmp_path / "run", ["model.width=8"])
+    with pytest.raises(UserError, match="not the data"):
+        evaluate(tmp_path / "run", {"data.root": tiny.write_images(tmp_path / "other", seed=1)})
+    with pytest.raises(UserError, match="not a run folder"):
+        evaluate(tmp_path)
+
+
+def test_bench_knn(capsys):
+    main(["bench", "knn", "--bank", "300", "--queries", "20", "--width", "8"])
+    assert "300 x 20 x 8" in capsys.readouterr().out
