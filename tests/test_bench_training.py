@@ -1,6 +1,7 @@
 """`onward bench RECIPE` and `make gpu-check`."""
 
 import json
+import multiprocessing
 
 import psutil
 import pytest
@@ -12,25 +13,31 @@ from onward.tools.bench import lanes, profiling, training, workload
 from onward.tools.cli import main
 
 
-def test_the_benchmark_outlives_a_contender_and_leaves_no_process(image_root, tmp_path, monkeypatch, capsys):
-    start = lanes.Lane.__init__
+def test_the_benchmark_outlives_failures_and_leaves_no_process(image_root, tmp_path, monkeypatch, capsys):
+    start, short_of_memory = lanes.Lane.__init__, ["usual"]
 
-    def start_and_kill_usual(lane, entry, environment):
+    def start_badly(lane, entry, environment):
         start(lane, entry, environment)
-        if entry.contender == "usual":
+        if entry.contender == "compiled":
+            lane.process.kill()
+        if entry.contender in short_of_memory:  # the first time only
+            short_of_memory.clear()
+            lane.pipe, theirs = multiprocessing.Pipe()
+            theirs.send(RuntimeError("OutOfMemoryError: CUDA out of memory."))
             lane.process.kill()
 
-    monkeypatch.setattr(lanes.Lane, "__init__", start_and_kill_usual)
+    monkeypatch.setattr(lanes.Lane, "__init__", start_badly)
     before = set(psutil.Process().children(recursive=True))
     words = tiny.arguments(tiny.overrides("c100_bsce", image_root, "unused"))
-    options = ["--against=usual,tuned", "--seconds=0", f"--profile={tmp_path}", f"--json={tmp_path / 'out.json'}"]
+    options = ["--seconds=0", f"--profile={tmp_path}", f"--json={tmp_path / 'out.json'}"]
     with pytest.raises(SystemExit, match="1"):
         main(["bench", "c100_bsce", *words, *options])
 
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
-    ours, usual, tuned = result["contenders"].values()
-    assert usual["error"] == "its process died" and "images_per_s" not in usual
-    assert len(ours["laps_s"]) == len(tuned["laps_s"]) == 3
+    ours, usual, tuned, compiled = result["contenders"].values()
+    assert compiled["error"] == "its process died" and "images_per_s" not in compiled
+    assert usual["alone"] and "error" not in usual
+    assert len(ours["laps_s"]) == len(tuned["laps_s"]) == len(usual["laps_s"]) == 3
     assert tuned["onward_ratio"] == pytest.approx(ours["images_per_s"] / tuned["images_per_s"])
     calls = {kernel["name"]: kernel["calls"] for kernel in result["profile"]["kernels"]}
     assert calls["aten::conv2d"] == 2 * calls["aten::convolution_backward"] == 40  # the teacher runs too

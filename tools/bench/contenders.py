@@ -40,10 +40,10 @@ class Onward(Contender):
     """The steps of `Trainer.fit`, with its work between epochs and without its checkpoints."""
 
     def __init__(self, experiment: Experiment, phase: Phase) -> None:
-        self.setup = experiment.hardware.describe()
         self.held = ExitStack()
         _, self.feed = self.held.enter_context(experiment.task(timed_task(experiment.tasks)))
         self.update = self.held.enter_context(prepared_step(experiment.method, phase, experiment.hardware))
+        self.setup = {**experiment.hardware.describe(), "images": type(self.feed.images).__name__.lower()}
         self.steps = self.train(phase, experiment.hardware.cuda_graph)
 
     def train(self, phase: Phase, cuda_graph: bool) -> Iterator[None]:

@@ -3,6 +3,7 @@
 So all compile at once, each has its own memory and CUDA context, and one that crashes takes no other's figures along.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch._dynamo.utils import counters
 from tqdm import tqdm
 
 from ... import ranks
@@ -65,6 +67,8 @@ class Runner:
         contender, start_up = self.contender, time.time() - launched
         step = contender.step_without_loading if isinstance(contender, Stock) else contender.step
         seconds = self.time(step, FIRST_STEPS)
+        if counters["inductor"]["cudagraph_skips"]:
+            contender.setup["warning"] = "torch.compile declined to use CUDA graphs"
         torch.cuda.empty_cache()
         if self.device == "cuda":
             torch.cuda.reset_peak_memory_stats()  # autotuning tries out enormous workspaces
@@ -106,6 +110,7 @@ class Runner:
 def serve(pipe: Connection, entry: Entry, environment: dict[str, str], launched: float) -> None:
     os.setpgid(0, 0)  # one signal then reaches the loader's and the compiler's workers too
     os.environ.update(environment)
+    faulthandler.enable()
     tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a killed process would leave behind
     try:
         runner = Runner(entry)
@@ -122,7 +127,8 @@ def serve(pipe: Connection, entry: Entry, environment: dict[str, str], launched:
             print(f"{entry.contender} failed on {entry.recipe}:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
         first_line = str(error).strip().partition("\n")[0]
         pipe.send(RuntimeError(f"{type(error).__name__}: {first_line}"))
-    os.killpg(0, signal.SIGKILL)  # at once: the others may need the memory, and stopped workers cannot be asked
+    finally:  # at once: the others may need the memory, and stopped workers cannot be asked
+        os.killpg(0, signal.SIGKILL)
 
 
 class Lane:

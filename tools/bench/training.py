@@ -25,6 +25,7 @@ from .workload import describe
 
 BASELINES = ("usual", "tuned", "compiled")
 RIVALS = (*BASELINES, "backbone")
+NO_ROOM = ("out of memory", "ALLOC_FAILED", "unable to find an engine")  # as PyTorch, cuBLAS and cuDNN put it
 TABLE = Table(
     9,
     {
@@ -200,7 +201,7 @@ class Benchmark:
     def retry_alone(self, race: Race) -> None:
         """A contender that found no room beside the others may fit on an empty device."""
         for name, found in list(race.measured.items()):
-            if "out of memory" in found.get("error", "") and self.opened > 1:
+            if self.opened > 1 and any(sign in found.get("error", "") for sign in NO_ROOM):
                 lanes = [self.open(race, name)]
                 self.wait_for(race, lanes, self.deadline())
                 race.measured[name]["alone"] = True

@@ -38,16 +38,16 @@ def smooth_noise(height: int, width: int) -> np.ndarray:
 
 @dataclass(eq=False)
 class Synthetic(Split):
-    size: tuple[int, int]
+    images: np.ndarray  # samples take these in turn
 
     def fingerprint(self) -> str:
         return "synthetic"
 
     def measure(self, samples: np.ndarray) -> np.ndarray:
-        return np.tile(np.array(self.size, np.int32), (len(samples), 1))
+        return np.tile(np.array(self.images.shape[1:3], np.int32), (len(samples), 1))
 
     def read(self, samples: np.ndarray, offsets: np.ndarray, pixels: np.ndarray) -> None:
-        images = smooth_noise(*self.size).reshape(DISTINCT_IMAGES, -1)
+        images = self.images.reshape(DISTINCT_IMAGES, -1)
         for sample, offset in zip(samples.tolist(), offsets.tolist(), strict=True):
             pixels[offset : offset + images.shape[1]] = images[sample % DISTINCT_IMAGES]
 
@@ -60,7 +60,7 @@ def stand_in(root: str, wanted: int | str | None) -> Dataset:
     elif wanted in CLASS_LISTS:
         classes = len(CLASS_LISTS[wanted])
     train, test = (
-        Synthetic(np.arange(classes * count), np.arange(classes).repeat(count), (height, width))
+        Synthetic(np.arange(classes * count), np.arange(classes).repeat(count), smooth_noise(height, width))
         for count in (per_class, 1)
     )
     return Dataset([str(label) for label in range(classes)], train, test, {"fingerprint": "synthetic"})
