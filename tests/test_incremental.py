@@ -70,7 +70,7 @@ def test_il_shifts_weight_to_distillation_as_classes_accumulate(image_root):
 
 
 def test_icarl(image_root):
-    method, task, phase, images, labels = second_task(image_root, "c100_icarl")
+    method, _, phase, images, labels = second_task(image_root, "c100_icarl")
     new, old = (one.outputs for one in method.passes(images))
     targets = torch.cat([old[:, :OLD].sigmoid(), F.one_hot(labels, SEEN)[:, OLD:]], 1)
     torch.testing.assert_close(total(phase, images, labels), F.binary_cross_entropy(new[:, :SEEN].sigmoid(), targets))
@@ -126,7 +126,7 @@ def test_co2l(image_root):
 
 def test_framework_in_value_and_gradient(image_root):
     method, _, phase, images, labels = second_task(image_root, "c100_bsce_ours", {"model.width": 16})
-    baseline, (weak, *strong) = method.baseline, images.chunk(3)
+    baseline, weak = method.baseline, images[:8]
     student, teacher = baseline.passes(weak)
     own = baseline.terms(student, teacher, labels)
     p = [method.simsiam.projector(h) for h in method.backbone(images, ssl_rows=16).ssl_features.chunk(2)]

@@ -66,9 +66,7 @@ class Block(nn.Module):
         self.gate = Gate(self.outputs) if options.gates != "none" else None
         self.downsample = None
         if (stride != 1 or inputs != self.outputs) and options.backbone != "resnet32":
-            self.downsample = nn.ModuleList(
-                [convolution(inputs, self.outputs, 1, stride), Norm(self.outputs, statistics)]
-            )
+            self.downsample = nn.ModuleList([convolution(inputs, self.outputs, 1), Norm(self.outputs, statistics)])
         if options.zero_init_residual:
             nn.init.zeros_((self.bn3 or self.bn2).get_parameter("weight"))
 
@@ -83,12 +81,13 @@ class Block(nn.Module):
         return branch * scale.to(branch.dtype)[:, :, None, None] + self.shortcut(x, groups), source
 
     def shortcut(self, x: Tensor, groups: Groups) -> Tensor:
+        if self.stride > 1:
+            # Not left to the convolution: oneDNN's strided 1x1 backward pass corrupts memory on narrow inputs.
+            x = F.avg_pool2d(x, 1, self.stride)
         if self.downsample is not None:
             return self.downsample[1](self.downsample[0](x), groups)
-        if self.stride == 1:
-            return x
-        # The CIFAR network's shortcut has no parameters: it subsamples, and adds channels of zeros.
-        return F.pad(x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, 0, self.outputs - x.shape[1]))
+        # The CIFAR network widens its shortcut with zeros.
+        return F.pad(x, (0, 0, 0, 0, 0, self.outputs - x.shape[1])) if self.outputs > x.shape[1] else x
 
 
 class ResNet(nn.Module):

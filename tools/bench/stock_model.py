@@ -102,7 +102,7 @@ def residual_branch(block: Any, x: Tensor, statistics: int) -> Tensor:
 def shortcut(block: Any, x: Tensor, statistics: int) -> Tensor:
     if block.downsample is None:
         return block.shortcut(x, ())
-    return block.downsample[1][statistics](block.downsample[0](x))
+    return block.downsample[1][statistics](F.conv2d(x, block.downsample[0].weight, stride=block.stride))
 
 
 def make_stock(method: nn.Module) -> None:
