@@ -28,7 +28,7 @@ def test_the_benchmark_outlives_failures_and_leaves_no_process(image_root, tmp_p
 
     monkeypatch.setattr(lanes.Lane, "__init__", start_badly)
     before = set(psutil.Process().children(recursive=True))
-    words = tiny.arguments(tiny.overrides("c100_bsce", image_root, "unused"))
+    words = tiny.arguments(tiny.overrides("c100_bsce", image_root, "unused", {"model.width": 16}))
     options = ["--seconds=0", f"--profile={tmp_path}", f"--json={tmp_path / 'out.json'}"]
     with pytest.raises(SystemExit, match="1"):
         main(["bench", "c100_bsce", *words, *options])

@@ -28,7 +28,7 @@ KERNELS = "--no-compile --rows 256 8192 --widths 128 --maps cifar --jobs 1"
 # The same stages, small enough for a CPU.
 SMALL_RECIPE = (
     "data.root=digits data.classes=null data.image_size=16 scenario.base=2 scenario.increment=2 scenario.order=0 "
-    "model.width=4 train.batch_size=8"
+    "model.width=16 train.batch_size=8"
 )
 SMALL_KERNELS = "--no-compile --losses supcon --rows 16 --widths 8 --seconds 0"
 
