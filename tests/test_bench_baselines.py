@@ -36,7 +36,7 @@ def terms_and_gradients(phase, images, labels):
     ("name", "more"),
     [
         ("c100_podnet_ours", {}),
-        ("c100_bsce_ours", {"model.gates": "se", "model.backbone": "resnet32", "model.width": 16}),
+        ("c100_bsce_ours", {"model.gates": "se", "model.backbone": "resnet32"}),
         ("c100_ucir", {"model.backbone": "resnet50"}),
         ("c10_co2l_ours", {}),
         ("in100_simclr", {"method.strategy": "cassle"}),
@@ -47,7 +47,8 @@ def terms_and_gradients(phase, images, labels):
     ],
 )
 def test_the_stock_model_has_the_same_loss_and_gradients(image_root, name, more):
-    run = tiny.experiment(name, image_root, more)
+    # Any narrower, and the stock shortcut meets a fault in oneDNN that corrupts memory.
+    run = tiny.experiment(name, image_root, {"model.width": 16, **more})
     _, phase, images, labels = tiny.second_task(run)
     our_terms, our_gradients = terms_and_gradients(phase, images, labels)
     make_stock(run.method)

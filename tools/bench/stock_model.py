@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import kernels, methods, ranks
+from ... import kernels, methods
 from ...models.mlp import MLP
 from ...models.norm import Norm, Statistics
 from ...models.resnet import Encoding, ResNet
@@ -28,7 +28,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 
 def batch_norms(norm: Norm, kind: type[nn.BatchNorm1d | nn.BatchNorm2d]) -> nn.ModuleList:
     """One of PyTorch's layers for each set of statistics, all with the same scale and shift."""
-    synchronised = ranks.count() > 1 and norm.running_mean.is_cuda  # PyTorch has no such layer for CPUs
+    synchronised = norm.ranks_spanned() > 1 and norm.running_mean.is_cuda  # PyTorch has no such layer for CPUs
     layers = nn.ModuleList()
     for mean, var in zip(norm.running_mean, norm.running_var, strict=True):
         layer = (nn.SyncBatchNorm if synchronised else kind)(len(mean), norm.eps, norm.momentum, device=mean.device)
