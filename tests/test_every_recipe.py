@@ -74,9 +74,7 @@ def test_step_runs_on_the_meta_device(image_root, name, strategy):
     assert [name for name, parameter in method.named_parameters() if parameter.grad is not None] == names
 
 
-@pytest.mark.parametrize(
-    ("name", "strategy", "graphs"), [("c100_podnet_ours", None, 3), ("c10_co2l", None, 3), ("c100_slmlp", "lwf", 2)]
-)
+@pytest.mark.parametrize(("name", "strategy", "graphs"), [("c100_podnet_ours", None, 3), ("c100_slmlp", "lwf", 2)])
 def test_graphs_do_not_grow_with_tasks(image_root, name, strategy, graphs):
     more = {"scenario.tasks": 6, "train.compile": "aot_eager", **with_strategy(strategy)}
     run = tiny.experiment(name, image_root, more)

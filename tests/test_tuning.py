@@ -2,7 +2,6 @@ import json
 import shutil
 
 import numpy as np
-import optuna
 import pytest
 
 import onward
@@ -12,7 +11,9 @@ from onward.errors import UserError
 from onward.recipe_loader import load_recipe
 from onward.step import Step
 from onward.tools.cli import main
-from onward.tuning import Tuner, hold_out, pseudo_sequence, published_space
+
+optuna = pytest.importorskip("optuna")  # a GPU machine that only checks itself may lack it
+from onward.tuning import Tuner, hold_out, pseudo_sequence, published_space  # noqa: E402
 
 SMALL = {"scenario.base": 5, "scenario.tasks": None}
 
