@@ -49,6 +49,19 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1, padding
     return layer
 
 
+def channels_last(maps: Tensor) -> Tensor:
+    """A view to slice and pool through: autograd builds their gradients contiguously, so in this layout."""
+    return maps.movedim(1, -1)
+
+
+def spatial_mean(maps: Tensor, rows: slice = slice(None)) -> Tensor:
+    return channels_last(maps)[rows].mean((1, 2), dtype=torch.float32)
+
+
+def first_rows(maps: Tensor, rows: int) -> Tensor:
+    return channels_last(maps)[:rows].movedim(-1, 1)
+
+
 class Block(nn.Module):
     """A basic or bottleneck residual block, up to but without its last ReLU."""
 
@@ -76,7 +89,7 @@ class Block(nn.Module):
             branch = self.bn3(self.conv3(branch.relu()), groups)
         if self.gate is None:
             return branch + self.shortcut(x, groups), None
-        source = branch[source_rows].mean((2, 3), dtype=torch.float32)
+        source = spatial_mean(branch, source_rows)
         scale = F.pad(self.gate(source), (0, 0, 0, len(x) - len(source)), value=1)  # only the first rows are gated
         return branch * scale.to(branch.dtype)[:, :, None, None] + self.shortcut(x, groups), source
 
@@ -124,7 +137,7 @@ class ResNet(nn.Module):
             x = F.max_pool2d(x, 3, 2, 1)
         source_rows = slice(0, rows)
         if self.two_streams:
-            x = torch.cat([x[:rows], x])
+            x = torch.cat([first_rows(x, rows), x])
             groups = per_view(rows, views, Statistics.GATED) + groups
             source_rows = slice(rows, 2 * rows)
 
@@ -134,8 +147,8 @@ class ResNet(nn.Module):
                 x, source = block(x.relu() if position else x, groups, source_rows)
                 if source is not None:
                     sources.append(source)
-            maps.append(x[:rows])
+            maps.append(first_rows(x, rows))
             if ends_in_relu:
                 x = x.relu()
-        pooled = x.mean((2, 3), dtype=torch.float32)
+        pooled = spatial_mean(x)
         return Encoding(pooled[:rows], maps, sources, pooled[len(pooled) - ssl_rows :])
