@@ -18,7 +18,7 @@ class Diverged(UserError):
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that points to the choice nearest to a mistyped word."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)
     return f"Did you mean '{nearest[0]}'?" if nearest else ""
 
 
