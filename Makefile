@@ -5,7 +5,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CORES := $(shell nproc)
 SYSTEM_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev python3-dev python3-venv
 
-.PHONY: setup demo test lint gpu-check
+.PHONY: setup demo test test-scaling lint gpu-check
 
 setup: .venv/installed
 
@@ -24,6 +24,10 @@ demo: setup
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# Every engine on 1, 2 and 4 ranks, and 30 kills, with their figures.
+test-scaling: setup
+	ONWARD_EXHAUSTIVE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -rP tests/test_ranks*.py tests/test_resume.py $(ARGS)
 
 # mypy cannot follow an editable install's mapping of folders, so it reads a real one.
 lint: setup

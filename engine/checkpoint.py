@@ -141,7 +141,7 @@ class Checkpoints:
             elif content.pop("format") > FORMAT:
                 raise UserError(f"{path} was written by a newer Onward: upgrade to go on with this run")
             else:
-                return RunState(**content | {"phase": PhaseState(**content["phase"])})
+                return RunState(phase=PhaseState(**content.pop("phase")), **content)
         return None
 
 

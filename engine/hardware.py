@@ -32,6 +32,7 @@ def join_ranks() -> bool:
             f"WORLD_SIZE is {launched}, but this process has joined no others, so each would train a copy of its own: "
             "start them with `accelerate launch` or `torchrun`"
         )
+    ranks.connect_hosts()
     return cpu
 
 

@@ -59,6 +59,12 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
             dist.broadcast(tensor, 0)
 
 
+def connect_hosts() -> None:
+    """Before any rank can fail: ranks notice a broken connection, but would wait half an hour for one to be made."""
+    if count() > 1:
+        _hosts()
+
+
 @cache
 def _hosts() -> Any:
     return dist.new_group(backend="gloo")

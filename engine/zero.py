@@ -1,11 +1,13 @@
 """A training step under DeepSpeed's ZeRO, whose optimiser sees flat shards in place of the model's parameters."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from deepspeed.utils import (
+    logger,
     safe_get_full_optimizer_state,
     safe_set_full_optimizer_state,
     safe_set_local_optimizer_state,
@@ -17,6 +19,10 @@ from .hardware import Hardware
 from .methods.base import Phase
 from .optimizer import Layers, make_optimizer, stepped
 from .step import MOMENTUM, Objective, Step
+
+# DeepSpeed would say these in every phase, of plain SGD and of its own hooks.
+logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
+warnings.filterwarnings("ignore", "Full backward hook is firing", module="deepspeed")
 
 
 class ZeroStep(Step):

@@ -1,0 +1,94 @@
+"""A run folder is never clobbered, and what goes wrong around it is said plainly."""
+
+import errno
+import json
+import os
+
+import launching
+import pytest
+import torch
+
+import tiny
+from onward.checkpoint import Checkpoints
+from onward.errors import UserError
+from onward.run_folder import RunFolder
+from onward.signals import Stopped
+from onward.step import Step
+
+NAME, SHORT = "c100_finetune", {"scenario.tasks": 2}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def finished(image_root, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    launching.train(NAME, image_root, folder, SHORT)
+    before = contents(folder)
+    yield folder
+    assert contents(folder) == before
+
+
+def test_finished_run_leaves_the_documented_files(finished):
+    assert {str(path.relative_to(finished)) for path in contents(finished)} == {
+        *("recipe.yaml", "summary.json", "metrics.parquet", "predictions.parquet", "model.safetensors"),
+        *("tasks/01.safetensors", "tasks/02.safetensors"),
+    }
+
+
+def test_finished_run_gives_its_results_again_without_training(finished, image_root, monkeypatch):
+    monkeypatch.delattr(Step, "update")
+    summary = launching.train(NAME, image_root, finished, SHORT | {"train.checkpoint_minutes": 1})
+    assert summary == json.loads((finished / "summary.json").read_text())
+
+
+def test_other_recipe_is_refused_with_the_keys(finished, image_root):
+    with pytest.raises(UserError, match=r"seed is \d+ there and 77 here; train.epochs is 1 there and 3 here"):
+        launching.train(NAME, image_root, finished, SHORT | {"seed": 77, "train.epochs": 3})
+
+
+def test_other_data_is_refused(finished, tmp_path):
+    with pytest.raises(UserError, match="on other data"):
+        launching.train(NAME, tiny.write_images(tmp_path, seed=1), finished, SHORT)
+
+
+def test_folder_in_use_is_refused(finished, image_root):
+    with RunFolder(finished).lock, pytest.raises(UserError, match="another process is running"):
+        launching.train(NAME, image_root, finished, SHORT)
+
+
+@pytest.mark.parametrize(("file", "message"), [("thesis.tex", "not a run:"), ("summary.json", "not a run folder")])
+def test_somebody_elses_folder_is_left_alone(image_root, tmp_path, file, message):
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(UserError, match=message):
+        launching.train(NAME, image_root, tmp_path, SHORT)
+    assert contents(tmp_path) == {tmp_path / file: b"{}"}
+
+
+def test_full_disk_is_named_and_costs_no_checkpoint(train, tmp_path, finished):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
+        tiny.signal_at_step(patch, 1)
+        train(NAME, SHORT)
+    before, save = contents(tmp_path / "run/checkpoints"), Checkpoints.save
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match=r"\.pt: No space left .* Make room"):
+        patch.setattr(Checkpoints, "save", lambda *arguments: (patch.setattr(os, "fsync", no_room), save(*arguments)))
+        train(NAME, SHORT | {"train.checkpoint_minutes": 0})
+    assert contents(tmp_path / "run/checkpoints") == before
+    train(NAME, SHORT)
+    assert tiny.distance(tiny.weights(tmp_path / "run"), tiny.weights(finished)) == 0
+
+
+def exhaust_a_gpu():
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize("allocate", [exhaust_a_gpu, lambda: torch.empty(2**60, dtype=torch.uint8)])
+def test_lack_of_memory_says_what_to_change(train, monkeypatch, allocate):
+    monkeypatch.setattr(Step, "update", lambda *_: allocate())
+    with pytest.raises(UserError, match=r"ran out of memory. Set data.budget_gb=0"):
+        train(NAME)
