@@ -53,7 +53,9 @@ class Experiment:
         if isinstance(recipe.data.root, list) or recipe.scenario.kind != "classes" or recipe.scenario.skip:
             raise UserError(f"{name} needs one data.root, scenario.kind=classes and scenario.skip=0")
         if recipe.evaluation != Evaluation():
-            raise UserError(f"{name} is tested by its classifier: give the `evaluation` keys to `onward eval` instead")
+            raise UserError(
+                f"{name} is tested by its classifier: leave `evaluation` out, and run `onward eval` afterwards"
+            )
 
     def run(self, checkpoints: Checkpoints) -> Generator[pa.Table, None, None]:
         """Go on from the newest checkpoint, if there is one. Yields the test predictions after each task."""

@@ -53,6 +53,7 @@ class Hardware:
         if self.compiler and ranks.count() > 1:
             torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
         torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = self.precision != "fp32"  # PyTorch would round fp32 convolutions
 
     def native_precision(self) -> str:
         if self.device.type == "cpu":

@@ -31,7 +31,7 @@ class Section(BaseModel):
 class Data(Section):
     root: Text | Annotated[list[Text], Field(min_length=1)] = "digits"
     """A folder of shards, images or Parquet files, a CSV manifest, or `digits`, `cifar10`, `cifar100` or `svhn`.
-    A list makes each data set one task."""
+    A list makes each data set one task, in place of `scenario.base`, `increment` and `order`."""
     classes: PositiveInt | str | None = None
     """A named class list, a file of class names, a count, or null for all."""
     image_size: Annotated[int, Field(ge=8, le=1024)] = 32
@@ -125,6 +125,12 @@ class Optimization(Section):
     warmup_lr: NonNegativeFloat = 0.0
     """Where the warm-up starts."""
 
+    @model_validator(mode="after")
+    def milestones_count(self) -> Self:
+        if self.milestones and self.schedule != "step":
+            raise ValueError("milestones are for schedule=step: set that, or milestones=[]")
+        return self
+
 
 class Train(Optimization):
     first_lr: PositiveFloat | None = None
@@ -201,7 +207,8 @@ class Recipe(Section):
     memory: Memory = Memory()
     model: Model = Model()
     views: dict[str, View] = Field(default_factory=dict)
-    """Augmentations by name. `test` is used for evaluation, herding and imprinting."""
+    """Augmentations by name. `test` is used for evaluation, herding and imprinting. `second` holds only what
+    differs from `first`."""
     method: SerializeAsAny[MethodOptions]
     framework: Framework | None = None
     """Murata et al.'s framework around the method, or null."""
@@ -214,7 +221,9 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def parts_fit(self) -> Self:
-        wanted = {f"method.{key}": name for key, name in self.method if key.endswith("view") and name}
+        wanted = {"method.view": self.method.view}
+        if isinstance(self.data.root, list) and self.scenario.kind == "data":
+            raise ValueError("a list in data.root makes each data set a task, so scenario.kind=data cannot apply")
         if self.framework:
             wanted["framework.view"] = self.framework.view
             if self.model.gates == "none":

@@ -116,6 +116,9 @@ def validate(tree: Tree) -> Recipe:
             raise UserError(no_such_key(strays[0], ["extends", *keys_of(Recipe)]))
         hint = suggestion(name, METHODS) if name else "A recipe that has `extends: c100_podnet` inherits one."
         raise UserError(f"method.name must be one of {', '.join(METHODS)}. {hint}")
+    views = tree.get("views")
+    if isinstance(views, dict) and all(isinstance(views.get(view), dict) for view in ("first", "second")):
+        tree = merge(tree, {"views": {"second": views["first"] | views["second"]}})
     schema = create_model("Recipe", __base__=Recipe, method=(METHODS[name].Options, ...))
     try:
         return schema.model_validate(tree)

@@ -19,6 +19,7 @@ from .data.scenario import class_order, cut_classes, open_datasets, plan_tasks
 from .errors import Diverged, UserError
 from .evaluation.evaluator import curves
 from .experiment import Experiment
+from .methods.representation.strategies import STRATEGIES
 from .progress import log, show_messages
 from .recipe import Recipe
 from .recipe_loader import override, write_recipe
@@ -44,9 +45,12 @@ LATER_LR_SPACE: Space = {"train.lr": [2e-4, 1e-3, 2e-3, 1e-2, 2e-2]}
 # Trials that differ in these alone have the same first task. `train.lr` counts because `first_lr` is pinned.
 LATER_TASK_KEYS = {
     *ATTENTION,
-    *("train.lr", "method.flat", "method.spatial", "method.ranking", "method.distillation"),
-    *("method.student_temperature", "method.teacher_temperature"),
+    "train.lr",
+    *(f"method.{key}" for key in ("flat", "spatial", "ranking", "negatives", "distillation")),
+    *(f"method.{key}" for key in ("balance_lr", "balance_epochs", "student_temperature", "teacher_temperature")),
+    *(f"method.lambdas.{strategy}" for strategy in STRATEGIES),
 }
+LATER_TASK_KEYS_OF = {"ucir": {"method.margin"}, "il": {"method.temperature"}, "bsce": {"method.temperature"}}
 
 
 def published_space(recipe: Recipe) -> Space:
@@ -145,7 +149,7 @@ class Tuner:
         """The hold-out accuracy, or None for a trial that fell behind or diverged."""
         recipe = override(self.recipe, self.scenario | values)
         experiment = Experiment(recipe, plan_tasks(recipe, [self.dataset]))
-        later_only = LATER_TASK_KEYS | ({"method.margin"} if recipe.method.name == "ucir" else set())
+        later_only = LATER_TASK_KEYS | LATER_TASK_KEYS_OF.get(recipe.method.name, set())
         touching = json.dumps({key: value for key, value in values.items() if key not in later_only})
         first_task = self.folder / "first-tasks" / hashlib.sha256(touching.encode()).hexdigest()[:12]
         with Checkpoints(first_task, 60 * recipe.train.checkpoint_minutes).active() as checkpoints:

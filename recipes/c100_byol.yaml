@@ -1,3 +1,3 @@
 extends: c100_barlow
-method: {name: byol, second_view: second}
+method: {name: byol}
 train: {optimizer: lars, lr: 1.0, weight_decay: 1e-5}

@@ -1,5 +1,6 @@
 """Training on a GPU: compiled and captured steps against eager ones, with no sync and no growth in memory."""
 
+import copy
 import gc
 
 import pytest
@@ -33,7 +34,6 @@ CASES = [
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.mark.parametrize(("name", "more"), CASES)
@@ -44,14 +44,22 @@ def test_captured_run_equals_eager(train, tmp_path, name, more):
 
 
 @pytest.mark.parametrize(("name", "more"), [CASES[0], CASES[6]])
-def test_compiled_step_equals_eager(image_root, name, more):
-    run = tiny.experiment(name, image_root, SMALL | more)
-    _, phase, images, labels = tiny.second_task(run)
-    gradients = []
-    for loss in phase.loss, torch.compile(phase.loss, fullgraph=True, dynamic=False):
-        total = sum(loss(images, labels).values())
-        gradients.append(dict(enumerate(torch.autograd.grad(total, phase.parameters))))
-    assert tiny.distance(*gradients) < 5e-3
+def test_compiled_and_captured_steps_equal_eager(image_root, name, more):
+    """The default on a GPU. The statistics count too: compiled, BatchNorm updates them in another way."""
+    changes = []
+    for mode in EAGER, {"train.compile": True, "train.cuda_graph": True}:
+        run = tiny.experiment(name, image_root, SMALL | more | mode)
+        _, phase, images, labels = tiny.second_task(run)
+        before = copy.deepcopy(run.method.weights())
+        with prepared_step(run.method, phase, run.hardware) as step:
+            take = Graphed(step) if run.hardware.cuda_graph else step
+            for index in range(WARM_UP_STEPS + 3):
+                set_learning_rate(step.optimizer, 1e-5 * (index + 1))
+                take(images * (1 + index / 10), labels)
+            changes.append({key: now - before[key] for key, now in run.method.weights().items()})
+    for is_statistic in True, False:
+        eager, compiled = ({k: v for k, v in one.items() if ("running" in k) == is_statistic} for one in changes)
+        assert tiny.distance(compiled, eager) < (1e-3 if is_statistic else 5e-2)
 
 
 def test_resumed_run_equals_unbroken(train, tmp_path, monkeypatch):

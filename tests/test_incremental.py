@@ -169,6 +169,11 @@ def test_ablation_without_simsiam_has_no_strong_views(image_root):
     assert set(phase.loss(images, labels)) == {"classification", "logits", *ATTENTION}
 
 
+def test_framework_gives_a_teacher_to_a_baseline_that_has_none(image_root):
+    _, _, phase, images, labels = second_task(image_root, "c100_bsce_ours", {"method.name": "replay"})
+    assert set(phase.loss(images, labels)) == {"classification", "simsiam", *ATTENTION}
+
+
 ATTENTION = "attention_source", "attention_new", "attention_old"
 
 
@@ -270,6 +275,8 @@ def test_other_backbones_train_under_the_framework(train, backbone):
     [
         ("c100_icarl", {"memory.per_class": 0}, "classifies by its exemplars"),
         ("c100_replay", {"memory.total": 5}, "less than one exemplar"),
+        ("c100_podnet", {"train.first_lr": 1e6}, "training diverged"),
+        ("c100_sl", {"method.projector.depth": 2}, "choose one with method.projector.kind"),
         ("c100_bsce", {"scenario.kind": "data"}, "scenario.kind=classes"),
         ("c100_sl", {"framework": {"view": "first"}, "model.gates": "se"}, "wraps class-incremental methods"),
     ],

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from onward.tools.cli import main
         ("data.classes=0", "data.classes=0 is impossible"),
         ("model.gates=none", "the framework needs gates"),
         ("memory={per_class: 1, total: 10}", "not both"),
+        ("train.milestones=[0.5]", "milestones are for schedule=step"),
         ("train=3", "train=3 is impossible"),
         ("epochs", "must read key=value"),
         ("scenario.order=[1,2", "cannot read the value"),
@@ -92,6 +94,14 @@ def test_one_memory_budget_or_method_replaces_the_inherited_one():
     assert load_recipe("c100_podnet", ["memory.total=2000"]).memory.per_class is None
     assert load_recipe("c10_co2l", ["memory.per_class=3"]).memory.total is None
     assert load_recipe("c100_podnet", ["method.name=bsce"]).method.temperature == 2
+
+
+def test_the_second_view_holds_what_differs_from_the_first():
+    views = load_recipe("c100_simclr", ["views.second.solarize=0.2"]).views
+    assert views["second"] == replace(views["first"], solarize=0.2)
+    assert [
+        (v.blur, v.solarize, v.hue) for k, v in load_recipe("in100_barlow").views.items() if k in ("first", "second")
+    ] == [(1, 0, 0.1), (0.1, 0.2, 0.1)]
 
 
 def test_default_out_tells_runs_apart():

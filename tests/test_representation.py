@@ -144,6 +144,13 @@ def test_which_heads_are_fresh_in_a_new_task(image_root, name, more, fresh):
     assert {k.split(".")[0] for k, now in run.method.weights().items() if not torch.equal(now, before[k])} == fresh
 
 
+def test_byols_target_follows_a_reset_projector(image_root):
+    run = tiny.experiment("c100_byol", image_root, {"method.projector.reset": True})
+    with run.task(1) as (task, _):
+        next(run.method.phases(task))
+    assert tiny.distance(run.method.teacher_projector.state_dict(), run.method.projector.state_dict()) == 0
+
+
 def test_teacher_is_the_previous_model_and_does_not_move(image_root):
     run = tiny.experiment("c100_barlow", image_root, {"method.strategy": "cassle"})
     next(run.run(Checkpoints()))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import ranks
 from ..data.feed import Feed
+from ..errors import Diverged
 from ..hardware import Hardware
 from ..kernels.augment import View
 from ..models.resnet import ResNet
@@ -26,4 +27,9 @@ def extract(backbone: ResNet, hardware: Hardware, feed: Feed, samples: np.ndarra
     with hardware.autocast():
         rows = [ranks.whole_batch(backbone(images).features) for images, _ in feed.batches(order, [view], key=[0])]
     backbone.train(was_training)
-    return torch.cat(rows)[: len(samples)]
+    features = torch.cat(rows)[: len(samples)]
+    if not features.square().sum().isfinite():
+        raise Diverged(
+            "training diverged: the backbone's features overflow. Try a lower learning rate, in another `out`."
+        )
+    return features

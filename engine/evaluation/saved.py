@@ -72,6 +72,8 @@ def open_run(run: str | Path, overrides: Overrides) -> tuple[RunFolder, Recipe]:
         raise UserError(f"the run in {run} has not finished: run its command again first")
     recipe = load_recipe(folder.path / "recipe.yaml", overrides)
     for difference in differences_between(folder.recipe(), recipe):
+        if difference.startswith("evaluation.online_every"):
+            raise UserError("evaluation.online_every probes during training: give it to `onward run`")
         if not difference.startswith(("evaluation.", "views.probe.", "train.precision")):
             raise UserError(f"{run} was trained otherwise ({difference}): only the `evaluation` keys may change")
     return folder, recipe

@@ -35,6 +35,7 @@ class Baseline(Method):
         classes = plan.classes
         self.backbone = ResNet(recipe.model)
         self.head = self.make_head(self.backbone.feature_width, classes)
+        self.distills = self.distills or recipe.framework is not None  # whose attention loss needs a teacher
         if self.distills:
             self.teacher_backbone, self.teacher_head = frozen_copy(self.backbone), frozen_copy(self.head)
         self.has_teacher = False

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from ...errors import UserError
 from ...models.mlp import MLP, PROJECTORS, Layout
 from ...models.resnet import ResNet
 from ...ranks import whole_batch
@@ -40,9 +41,7 @@ class Lambdas(Section):
 
 class ObjectiveOptions(MethodOptions):
     view: str = "first"
-    """The entry of `views` for the first view."""
-    second_view: str | None = None
-    """That for the second. Null is the same."""
+    """The entry of `views` for the first view, and for the second too unless there is an entry `second`."""
     strategy: Literal["finetune", "lwf", "pfr", "cassle"] = "finetune"
     """What is done against forgetting."""
     lambdas: Lambdas = Lambdas()
@@ -80,6 +79,10 @@ class Objective(Method):
     def make_projector(self) -> MLP:
         layout = self.projector_layout()
         chosen = self.options.projector.model_dump(include={"depth", "hidden", "output"}, exclude_none=True)
+        if chosen and layout is None:
+            raise UserError(
+                f"method.projector.{min(chosen)} resizes a projector: choose one with method.projector.kind"
+            )
         return MLP(self.backbone.feature_width, layout and replace(layout, **chosen))
 
     def phases(self, task: Task) -> Iterator[Phase]:
@@ -89,15 +92,18 @@ class Objective(Method):
     def begin(self, task: Task) -> None:
         reset = self.options.projector.reset
         if task.index > 0 and (self.resets_projector if reset is None else reset):
-            self.projector.load_state_dict(self.make_projector().state_dict())
+            self.reset_projector()
+
+    def reset_projector(self) -> None:
+        self.projector.load_state_dict(self.make_projector().state_dict())
 
     def main_phase(self, task: Task) -> Phase:
         modules = [self.backbone, self.projector, *self.heads()]
-        names = self.options.view, self.options.second_view or self.options.view
+        first = self.recipe.views[self.options.view]
         return Phase(
             name="train",
             samples=task.samples,
-            views=[self.recipe.views[name] for name in names],
+            views=[first, self.recipe.views.get("second", first)],
             loss=self.loss,
             parameters=[parameter for module in modules for parameter in module.parameters()],
             training=modules,

@@ -52,6 +52,10 @@ class BYOL(Distillable):
     def heads(self) -> list[nn.Module]:
         return [self.predictor]
 
+    def reset_projector(self) -> None:
+        super().reset_projector()
+        self.teacher_projector.load_state_dict(self.projector.state_dict())
+
     def main_phase(self, task: Task) -> Phase:
         phase = super().main_phase(task)
         self.step.zero_()
