@@ -39,6 +39,7 @@ def be_rank(variables, log, function, arguments):
     gc.freeze()  # or each phase's collection would walk through every imported module
     os.environ.update(LOOPBACK | {k: str(v) for k, v in variables.items()})
     torch.set_num_threads(1)
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # with more ranks than cores, gloo's threads spin
     with log.open("w") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())

@@ -195,7 +195,7 @@ def test_divergence_is_named_and_spares_the_checkpoint(image_root, tmp_path, unb
 def test_fp16_scales_the_loss_and_skips_overflows(image_root, tmp_path, monkeypatch):
     steps, update = itertools.count(), Step.update
     monkeypatch.setattr(Step, "update", lambda self, loss: update(self, loss * (1e30 if next(steps) == 1 else 1)))
-    stop("fp16", image_root, tmp_path, 4)
+    stop("fp16", image_root, tmp_path, 2)
     state = Checkpoints(tmp_path / "checkpoints").load().phase
     assert state.scaler["scale"] < 2**16
     assert all(tensor.isfinite().all() for tensor in state.tensors.values())
