@@ -12,6 +12,8 @@ from .methods.base import Losses, Method, Phase
 from .optimizer import make_optimizer
 
 MOMENTUM = "momentum_buffer"
+# In torch 2.11 that fusion fails an assertion on the backward pass of Barlow Twins with CaSSLe.
+INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def weighed(
@@ -33,7 +35,10 @@ class Objective(nn.Module):
         # As tensors, so that other weights need no other compiled graph.
         self.weights = {name: torch.tensor(float(w), device=hardware.device) for name, w in phase.loss_weights.items()}
         if hardware.compiler:
-            self.weighed = torch.compile(weighed, backend=hardware.compiler, fullgraph=True, dynamic=False)
+            options = INDUCTOR_OPTIONS if hardware.compiler == "inductor" else None
+            self.weighed = torch.compile(
+                weighed, backend=hardware.compiler, options=options, fullgraph=True, dynamic=False
+            )
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Losses]:
         with self.autocast():

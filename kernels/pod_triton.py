@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-POOL_TILE = Tile(8192, 32, 8, 4)
+POOL_TILE = Tile(2048, 16, 2, 5)
 SPREAD_TILE = Tile(8192, 64, 8, 1)
 LONGEST_STEP = 16384  # of the pooled sums, compared at once
 

@@ -43,8 +43,9 @@ def test_captured_run_equals_eager(train, tmp_path, name, more):
     assert tiny.distance(tiny.weights(tmp_path / "captured"), tiny.weights(tmp_path / "eager")) < 1e-5
 
 
-@pytest.mark.parametrize(("name", "more"), [CASES[0], CASES[6]])
-def test_compiled_and_captured_steps_equal_eager(image_root, name, more):
+# Barlow Twins on 8 images is chaotic: at 1e-5, noise of 1e-6 in the images moves its statistics by 3%.
+@pytest.mark.parametrize(("name", "more", "lr"), [(*CASES[0], 1e-5), (*CASES[6], 1e-7)])
+def test_compiled_and_captured_steps_equal_eager(image_root, name, more, lr):
     """The default on a GPU. The statistics count too: compiled, BatchNorm updates them in another way."""
     changes = []
     for mode in EAGER, {"train.compile": True, "train.cuda_graph": True}:
@@ -54,7 +55,7 @@ def test_compiled_and_captured_steps_equal_eager(image_root, name, more):
         with prepared_step(run.method, phase, run.hardware) as step:
             take = Graphed(step) if run.hardware.cuda_graph else step
             for index in range(WARM_UP_STEPS + 3):
-                set_learning_rate(step.optimizer, 1e-5 * (index + 1))
+                set_learning_rate(step.optimizer, lr * (index + 1))
                 take(images * (1 + index / 10), labels)
             changes.append({key: now - before[key] for key, now in run.method.weights().items()})
     for is_statistic in True, False:
