@@ -1,7 +1,6 @@
 """Two ways to check Triton kernels without a GPU: run them in the interpreter, and compile them ahead of time."""
 
 import multiprocessing
-import os
 import pickle
 import re
 import subprocess
@@ -10,17 +9,9 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
+from interpreter_process import call_pickled, switch_interpreter_on
 
 SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that one block may ask for
-
-
-def _switch_interpreter_on():
-    os.environ["TRITON_INTERPRET"] = "1"
-
-
-def _call(pickled):
-    function, args, kwargs = pickle.loads(pickled)
-    return pickle.dumps(function(*args, **kwargs))
 
 
 @pytest.fixture(scope="session")
@@ -31,11 +22,11 @@ def interpret():
     once. Arguments, the result and any exception travel by pickle. `tl.dot` is wrong on bf16 there.
     """
     pytest.importorskip("triton")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _switch_interpreter_on) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), switch_interpreter_on) as process:
 
         def call(function, *args, **kwargs):
             # Plain pickle copies tensors, where multiprocessing's own would move them to shared memory.
-            return pickle.loads(process.submit(_call, pickle.dumps((function, args, kwargs))).result())
+            return pickle.loads(process.submit(call_pickled, pickle.dumps((function, args, kwargs))).result())
 
         yield call
 
