@@ -12,7 +12,7 @@ from .methods.base import Losses, Method, Phase
 from .optimizer import make_optimizer
 
 MOMENTUM = "momentum_buffer"
-# In torch 2.11 that fusion fails an assertion on the backward pass of Barlow Twins with CaSSLe.
+# In torch 2.11 that fusion fails an assertion on some backward passes through wide projectors.
 INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
