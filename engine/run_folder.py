@@ -47,7 +47,7 @@ class RunFolder:
             raise UserError(f"cannot write to {self.path}: {error.strerror}. Choose another `out`.") from None
         earlier = self.summary() if (self.path / "summary.json").exists() else None
         if earlier and (self.path / "recipe.yaml").exists():
-            if differences := [*differing_keys(self.recipe().model_dump(mode="json"), recipe.model_dump(mode="json"))]:
+            if differences := differences_between(self.recipe(), recipe):
                 raise UserError(f"{self.path} holds another run ({'; '.join(differences)}): choose another `out`")
             if earlier["provenance"]["data"]["fingerprint"] != fingerprint:
                 raise UserError(f"{self.path} holds a run on other data than {recipe.data.root}: choose another `out`")
@@ -95,6 +95,10 @@ class RunFolder:
             file.write(self.model_path(len(summary["tasks"]) - 1).read_bytes())
         self.write_summary(summary)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
+
+
+def differences_between(there: Recipe, here: Recipe) -> list[str]:
+    return list(differing_keys(there.model_dump(mode="json"), here.model_dump(mode="json")))
 
 
 def differing_keys(there: Mapping[str, Any], here: Mapping[str, Any]) -> Iterator[str]:

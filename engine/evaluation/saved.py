@@ -16,7 +16,7 @@ from ..models.resnet import ResNet
 from ..progress import log, show_messages
 from ..recipe import Recipe
 from ..recipe_loader import Overrides, load_recipe
-from ..run_folder import RunFolder, differing_keys
+from ..run_folder import RunFolder, differences_between
 from .evaluator import Result, curves, describe
 from .representation import RepresentationEvaluator, first_task_effects
 
@@ -60,10 +60,6 @@ def evaluate(run: str | Path, overrides: Overrides = (), without_first: str | Pa
     ranks.on_first(write)
     log.info("Results are in %s", folder.path / "evaluation.json")
     return result
-
-
-def differences_between(there: Recipe, here: Recipe) -> list[str]:
-    return list(differing_keys(there.model_dump(mode="json"), here.model_dump(mode="json")))
 
 
 def open_run(run: str | Path, overrides: Overrides) -> tuple[RunFolder, Recipe]:
