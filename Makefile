@@ -14,7 +14,7 @@ setup: .venv/installed
 		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $(SYSTEM_PACKAGES); }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.14.1 torchvision==0.29.1
-	$(BIN)/pip install --quiet --editable '.[ffcv,deepspeed,tune,dev]'
+	$(BIN)/pip install --quiet --editable '.[ffcv,deepspeed,tune,slurm,onnx,timm,trackers,dev]'
 	touch $@
 
 # Left alone, `accelerate launch` gives a process one thread.

@@ -8,6 +8,10 @@ from ..errors import exit_on_user_error
 
 COMMANDS = {
     "run": ("onward.run", "train a recipe"),
+    "sweep": ("onward.tools.sweep", "train a grid of recipes, overrides and seeds"),
+    "report": ("onward.tools.report", "turn runs into a table and plots"),
+    "check": ("onward.tools.check", "show what this machine can do, and what a recipe would"),
+    "export": ("onward.tools.export", "write a run's model for use elsewhere"),
     "eval": ("onward.tools.eval", "probe the models that a run has saved"),
     "tune": ("onward.tools.tune", "search a recipe's hyperparameters"),
     "convert": ("onward.tools.convert", "turn a data set into FFCV shards"),
