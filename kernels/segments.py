@@ -1,0 +1,82 @@
+"""The passes that a normalisation layer makes over its maps: their moments, and then one multiply-add.
+
+Whatever is constant along a segment (statistics, scale, shift, a gate) folds into that multiply-add, so each direction
+needs one reduction. The reductions are kernels. The pointwise work is plain PyTorch, which `torch.compile` fuses with
+the additions, ReLUs and pooling around it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .operators import backend, define, working_dtype
+
+
+class Segments:
+    """Maps of the shape (rows, channels, ...), cut into `count` equal runs of rows."""
+
+    def __init__(self, maps: Tensor, count: int) -> None:
+        channels_last = maps.movedim(1, -1)
+        self.shape = channels_last.shape
+        stored = channels_last.reshape(count, -1, maps.shape[1]).contiguous()
+        # Gradients flow to the wide copy, where the moments' small share is not rounded away. Nothing reads it.
+        self.stored, self.wide = stored.detach(), stored.to(working_dtype(maps))
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and the mean square of each segment and channel."""
+        total, squares = _Sums.apply(self.wide, self.stored)
+        return total / self.stored.shape[1], squares / self.stored.shape[1]
+
+    def affine(self, scale: Tensor, shift: Tensor, relu: bool = False) -> Tensor:
+        """The maps times `scale` plus `shift`, both of the shape (segments, channels)."""
+        return _Affine.apply(self.wide, self.stored, scale, shift, relu).reshape(self.shape).movedim(-1, 1)
+
+
+def multiply_add(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return x * scale[:, None] + shift[:, None]
+
+
+class _Sums(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, wide: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x)
+        return _sums(x, None, None, None)
+
+    @staticmethod
+    def backward(ctx: Any, of_total: Tensor, of_squares: Tensor) -> tuple[Tensor, None]:
+        return multiply_add(ctx.saved_tensors[0], 2 * of_squares, of_total), None
+
+
+class _Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, wide: Tensor, x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -> Tensor:
+        ctx.save_for_backward(x, scale, shift)
+        ctx.relu = relu
+        y = multiply_add(x, scale, shift)
+        return (y.relu() if relu else y).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:
+        x, scale, shift = ctx.saved_tensors
+        upstream = upstream.contiguous()
+        if ctx.relu:  # its mask is worked out again from `x`, which is read anyway
+            of_shift, of_scale = _sums(x, upstream, scale.contiguous(), shift.contiguous())
+            # Not spelt as in `forward`, or the compiler would share the expression and store the mask.
+            upstream = torch.where(scale[:, None] * x + shift[:, None] > 0, upstream, 0)
+        else:
+            of_shift, of_scale = _sums(x, upstream, None, None)
+        return upstream * scale[:, None], None, of_scale, of_shift, None
+
+
+def _compute(x: Tensor, weights: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Along each segment, the sums of w and of w x. Without `weights` w is x; with a `scale`, a ReLU masks w."""
+    return backend("segments", x).sums(x, weights, scale, shift)
+
+
+def _fake(x: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
+    total = x.new_empty(x.shape[0], x.shape[2], dtype=working_dtype(x))
+    return total, torch.empty_like(total)
+
+
+_sums = define("segment_sums", _compute, _fake)
