@@ -4,7 +4,7 @@ import io
 import math
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -74,10 +74,18 @@ def tensors_of(method: Method) -> dict[str, Tensor]:
 
 
 class Checkpoints:
-    """The two newest checkpoints in a folder. Rank 0 writes them, beside training. With no folder there are none."""
+    """The two newest checkpoints in a folder. Rank 0 writes them, beside training. With no folder there are none.
 
-    def __init__(self, folder: Path | None = None, interval_s: float = math.inf) -> None:
-        self.folder, self.interval_s = folder, interval_s
+    `head_start` gives the state to go on from while the folder has no checkpoint.
+    """
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        interval_s: float = math.inf,
+        head_start: Callable[[], RunState | None] = lambda: None,
+    ) -> None:
+        self.folder, self.interval_s, self.head_start = folder, interval_s, head_start
         self.signals = StopSignals()
         self.saved_at = time.monotonic()
         self.writer = ThreadPoolExecutor(1)
@@ -130,7 +138,9 @@ class Checkpoints:
         return sorted(self.folder.glob("[0-9]" * 6 + ".pt"), reverse=True) if self.folder else []
 
     def load(self) -> RunState | None:
-        return ranks.on_first(self.read_newest)  # the other nodes need not see the folder
+        return ranks.on_first(
+            lambda: self.read_newest() or self.head_start()
+        )  # the other nodes need not see the folder
 
     def read_newest(self) -> RunState | None:
         for path in self.paths():

@@ -1,7 +1,7 @@
 """A method learning a sequence of tasks, and being tested after each."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -57,28 +57,46 @@ class Experiment:
                 f"{name} is tested by its classifier: leave `evaluation` out, and run `onward eval` afterwards"
             )
 
-    def run(self, checkpoints: Checkpoints) -> Generator[pa.Table, None, None]:
+    def run(
+        self, checkpoints: Checkpoints, on_row: Callable[[RunState], None] = lambda state: None
+    ) -> Generator[pa.Table, None, None]:
         """Go on from the newest checkpoint, if there is one. Yields the test predictions after each task."""
-        trainer = Trainer(self.method, self.hardware, checkpoints)
-        self.state, self.evaluator.kept = trainer.state, trainer.state.kept_for_evaluation
-        trainer.after_epoch = self.evaluator.after_epoch
-        if self.state.phase:  # now, because the task's feed must hold what was remembered
-            self.state.phase.restore(self.method, self.tasks.stages[self.state.task].source.labels)
+        trainer = self.trainer(checkpoints)
+        trainer.on_row = on_row
         with self.evaluator:
             for index in range(self.state.task, len(self.tasks.stages)):
-                started, self.state.task = time.perf_counter(), index
-                with self.task(index) as (task, feed), seeded(self.recipe.seed, index + 1):
-                    trainer.learn(task, feed)
+                started = time.perf_counter()
+                with self.learned(trainer, index) as task:
                     result, predictions = self.evaluator.after_task(task)
                 seconds = time.perf_counter() - started
                 self.state.results.append({"classes": task.classes.stop, "seconds": seconds, **result})
                 yield predictions
 
+    def learn_first_task(self, checkpoints: Checkpoints) -> None:
+        """Only for the checkpoint that it leaves, so it is not tested."""
+        with self.evaluator, self.learned(self.trainer(checkpoints), 0):
+            pass
+
+    def trainer(self, checkpoints: Checkpoints) -> Trainer:
+        trainer = Trainer(self.method, self.hardware, checkpoints)
+        self.state, self.evaluator.kept = trainer.state, trainer.state.kept_for_evaluation
+        trainer.after_epoch = self.evaluator.after_epoch
+        return trainer
+
+    @contextmanager
+    def learned(self, trainer: Trainer, index: int) -> Iterator[Task]:
+        """Train a task, and hold its images while it is tested."""
+        self.state.task = index
+        with self.task(index) as (task, feed), seeded(self.recipe.seed, index + 1):
+            trainer.learn(task, feed)
+            yield task
+
     @contextmanager
     def task(self, index: int) -> Iterator[tuple[Task, Feed]]:
         """The feed holds the task's images and the remembered ones, so a method can reach no others."""
         stage = self.tasks.stages[index]
-        held = np.union1d(stage.samples, self.method.remembered())
+        resumed = self.state.phase
+        held = np.union1d(stage.samples, resumed.remembered.numpy() if resumed else self.method.remembered())
         with open_feed(stage.source, held, self.recipe.data, self.hardware) as feed:
             features = partial(extract, self.method.backbone, self.hardware, feed)
             yield Task(index, stage.classes, stage.samples, feed.labels, features), feed

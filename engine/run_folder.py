@@ -19,7 +19,10 @@ from .recipe_loader import load_recipe, write_recipe
 
 FORMAT = 1
 # A run may go on with other values for these: they change its place or its speed, not the experiment.
-FREE_KEYS = {"out", "data.root", "data.budget_gb", "train.compile", "train.cuda_graph", "train.checkpoint_minutes"}
+FREE_KEYS = {
+    *("out", "trackers", "data.root", "data.budget_gb"),
+    *("train.compile", "train.cuda_graph", "train.checkpoint_minutes"),
+}
 
 Summary = dict[str, Any]
 
@@ -32,9 +35,7 @@ class RunFolder:
 
     def claim(self, recipe: Recipe, fingerprint: str) -> Summary | None:
         """Lock the folder for this recipe and data. Returns what an earlier run of them has left there."""
-        is_run = (self.path / "summary.json").exists()
-        if not is_run and any(self.path.glob("[!.]*")):
-            raise UserError(f"{self.path} holds something that is not a run: choose another `out`")
+        self.refuse_strangers()  # before a lock file is left among them
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock.acquire()
@@ -45,6 +46,15 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise UserError(f"cannot write to {self.path}: {error.strerror}. Choose another `out`.") from None
+        return self.earlier_run(recipe, fingerprint)
+
+    def refuse_strangers(self) -> None:
+        if any(self.path.glob("[!.]*")) and not (self.path / "summary.json").exists():
+            raise UserError(f"{self.path} holds something that is not a run: choose another `out`")
+
+    def earlier_run(self, recipe: Recipe, fingerprint: str) -> Summary | None:
+        """The summary of this recipe's run on this data, if the folder has one. Any other content is refused."""
+        self.refuse_strangers()
         earlier = self.summary() if (self.path / "summary.json").exists() else None
         if earlier and (self.path / "recipe.yaml").exists():
             if differences := differences_between(self.recipe(), recipe):

@@ -11,15 +11,18 @@ import pyarrow as pa
 import torch
 
 from . import ranks
-from .checkpoint import Checkpoints
+from .checkpoint import Checkpoints, RunState
 from .data.scenario import open_datasets, plan_tasks
 from .errors import UserError
 from .evaluation.evaluator import Result, curves, describe
 from .experiment import Experiment
+from .first_task import FirstTask
 from .hardware import join_ranks
 from .progress import log, show_messages
+from .recipe import Recipe
 from .recipe_loader import Overrides, load_recipe
 from .run_folder import RunFolder, Summary, differing_keys
+from .trackers import Trackers, require_trackers
 
 
 def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
@@ -28,16 +31,22 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
     `recipe` is a path or a shipped recipe's name. `overrides` are `key=value` strings, or a mapping of dotted keys.
     """
     join_ranks()
+    with ranks.errors_told_once():
+        resolved = load_recipe(recipe, overrides)
+    return train_resolved(resolved)
+
+
+def train_resolved(recipe: Recipe, first_task: FirstTask | None = None) -> Summary:
     show_messages()
     with ranks.errors_told_once(), explained_memory_errors():
-        resolved = load_recipe(recipe, overrides)
-        experiment = Experiment(resolved, plan_tasks(resolved, open_datasets(resolved)))
+        require_trackers(recipe)
+        experiment = Experiment(recipe, plan_tasks(recipe, open_datasets(recipe)))
         require_ranks_to_agree(experiment)
-        folder = RunFolder(str(resolved.out))
+        folder = RunFolder(str(recipe.out))
         try:
-            earlier = ranks.on_first(lambda: folder.claim(resolved, experiment.tasks.provenance["fingerprint"]))
+            earlier = ranks.on_first(lambda: folder.claim(recipe, experiment.tasks.provenance["fingerprint"]))
             if not (earlier and earlier["finished"]):
-                run_into(folder, experiment, earlier)
+                run_into(folder, experiment, earlier, first_task)
             summary = ranks.on_first(folder.summary)
         finally:
             folder.lock.release()
@@ -71,7 +80,7 @@ def require_ranks_to_agree(experiment: Experiment) -> None:
             raise UserError(f"rank 0 has other data than rank {rank}: give every node the same data.root")
 
 
-def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None) -> None:
+def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None, first_task: FirstTask | None) -> None:
     recipe, stages = experiment.recipe, len(experiment.tasks.stages)
     began_on = earlier["provenance"]["hardware"]["ranks"] if earlier else ranks.count()
     if recipe.train.batch_norm == "per_rank" and began_on != ranks.count():
@@ -86,9 +95,15 @@ def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None)
         folder.write_metrics(state.metrics)
         folder.write_summary(summarize(experiment, state.results))
 
-    with Checkpoints(folder.checkpoints, 60 * recipe.train.checkpoint_minutes).active() as checkpoints:
-        for predictions in experiment.run(checkpoints):
+    def head_start() -> RunState | None:
+        return first_task.state_for(experiment.method) if first_task else None
+
+    checkpoints = Checkpoints(folder.checkpoints, 60 * recipe.train.checkpoint_minutes, head_start)
+    with checkpoints.active(), Trackers() as trackers:
+        trackers.start(recipe, folder.path)
+        for predictions in experiment.run(checkpoints, trackers.catch_up):
             ranks.on_first(partial(write_task, predictions))
+            trackers.catch_up(experiment.state)
             result = experiment.state.results[-1]
             scores = describe(result)
             log.info("Task %d/%d, %d classes: %s", experiment.state.task + 1, stages, result["classes"], scores)

@@ -1,9 +1,10 @@
 """Murata et al.'s hyperparameter search (supplement, C.4 and C.6), on a hold-out from the training data."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from .data.scenario import class_order, cut_classes, open_datasets, plan_tasks
 from .errors import Diverged, UserError
 from .evaluation.evaluator import curves
 from .experiment import Experiment
-from .methods.representation.strategies import STRATEGIES
+from .first_task import FirstTask, identity
 from .progress import log, show_messages
 from .recipe import Recipe
 from .recipe_loader import override, write_recipe
@@ -42,15 +43,6 @@ METHOD_SPACES: dict[str, Space] = {
 ATTENTION = "framework.attention_new", "framework.attention_old", "framework.attention_source"
 FRAMEWORK_SPACE: Space = {"framework.alpha": [0.3, 0.5, 0.7], **dict.fromkeys(ATTENTION, HALVES)}
 LATER_LR_SPACE: Space = {"train.lr": [2e-4, 1e-3, 2e-3, 1e-2, 2e-2]}
-# Trials that differ in these alone have the same first task. `train.lr` counts because `first_lr` is pinned.
-LATER_TASK_KEYS = {
-    *ATTENTION,
-    "train.lr",
-    *(f"method.{key}" for key in ("flat", "spatial", "ranking", "negatives", "distillation")),
-    *(f"method.{key}" for key in ("balance_lr", "balance_epochs", "student_temperature", "teacher_temperature")),
-    *(f"method.lambdas.{strategy}" for strategy in STRATEGIES),
-}
-LATER_TASK_KEYS_OF = {"ucir": {"method.margin"}, "il": {"method.temperature"}, "bsce": {"method.temperature"}}
 
 
 def published_space(recipe: Recipe) -> Space:
@@ -148,25 +140,19 @@ class Tuner:
     def score(self, trial: optuna.Trial, values: dict[str, Any]) -> float | None:
         """The hold-out accuracy, or None for a trial that fell behind or diverged."""
         recipe = override(self.recipe, self.scenario | values)
-        experiment = Experiment(recipe, plan_tasks(recipe, [self.dataset]))
-        later_only = LATER_TASK_KEYS | LATER_TASK_KEYS_OF.get(recipe.method.name, set())
-        touching = json.dumps({key: value for key, value in values.items() if key not in later_only})
-        first_task = self.folder / "first-tasks" / hashlib.sha256(touching.encode()).hexdigest()[:12]
-        with Checkpoints(first_task, 60 * recipe.train.checkpoint_minutes).active() as checkpoints:
-            tasks = experiment.run(checkpoints)
-            try:
-                with FileLock(first_task.with_suffix(".lock")):
-                    next(tasks)  # resumes at its end if another trial has trained it
-                    checkpoints.wait()
-                checkpoints.folder = None  # what follows is this trial's own
-                for _ in tasks:
+        tasks = plan_tasks(recipe, [self.dataset])
+        experiment = Experiment(recipe, tasks)
+        first_task = FirstTask(self.folder / "first-tasks" / identity(recipe, tasks))
+        checkpoints = Checkpoints(head_start=partial(first_task.state_for, experiment.method))
+        try:
+            first_task.train(recipe, tasks)
+            with checkpoints.active(), closing(experiment.run(checkpoints)) as learned:
+                for _ in islice(learned, 1, None):
                     trial.report(self.accuracy(experiment), experiment.state.task)
-                    if experiment.state.task < len(experiment.tasks.stages) - 1 and trial.should_prune():
+                    if experiment.state.task < len(tasks.stages) - 1 and trial.should_prune():
                         return None
-            except Diverged:
-                return None
-            finally:
-                tasks.close()
+        except Diverged:
+            return None
         return self.accuracy(experiment)
 
     def accuracy(self, experiment: Experiment) -> float:

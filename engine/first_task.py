@@ -1,0 +1,108 @@
+"""A first task that is trained once for all the runs that would train it alike.
+
+What they share is the checkpoint at the end of its last phase. Each run resumes from that as from one of its own, so
+it still herds, fills its teachers, and is tested by itself.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from .checkpoint import Checkpoints, RunState, tensors_of
+from .data.dataset import digest
+from .data.scenario import TaskSequence
+from .experiment import Experiment
+from .files import replacing
+from .methods.base import Method
+from .methods.representation.objective import ObjectiveOptions
+from .methods.representation.strategies import Strategy
+from .progress import log
+from .recipe import Recipe
+from .recipe_loader import override
+from .run_folder import flatten
+
+NOT_TRAINING = "out", "trackers", "data.root", "data.budget_gb", "train.checkpoint_minutes"
+# Keys that first act after the first task's last step. Any key not named here is taken to affect it, and so is
+# every key of a method not named here.
+LATER_FOR_ALL = "memory.*", "framework.attention_*", "evaluation.linear_probe*", "evaluation.transfer", "views.probe.*"
+SEE_NO_CLASS_COUNT = "supcon", "simclr", "barlow", "simsiam", "byol", "vicreg"  # the others have a head
+LATER_METHOD_KEYS: dict[str, tuple[str, ...]] = {
+    "replay": (),
+    "icarl": (),
+    "bsce": ("temperature", "distillation"),
+    "ucir": ("flat", "ranking", "margin", "negatives"),
+    "podnet": ("flat", "spatial", "balance_epochs", "balance_lr"),
+    "co2l": ("student_temperature", "teacher_temperature"),
+    **dict.fromkeys(("sl", "slmlp", "trex", *SEE_NO_CLASS_COUNT), ("lambdas.*", "projector.reset")),
+}
+BEGIN_AS_REPLAY = "finetune", "joint", "il"
+
+
+def plainest(recipe: Recipe) -> Recipe:
+    """The same first task without what a method adds for later ones. All who share it can read its checkpoint."""
+    if recipe.method.name in BEGIN_AS_REPLAY:
+        return override(recipe, {"method.name": "replay", "method.view": recipe.method.view})
+    if recipe.method.name in LATER_METHOD_KEYS and isinstance(recipe.method, ObjectiveOptions):
+        return override(recipe, {"method.strategy": "finetune"})
+    return recipe
+
+
+def identity(recipe: Recipe, tasks: TaskSequence) -> str:
+    """Equal for two runs only if they train the same first task."""
+    return digest(version("onward"), version("torch"), *inputs(plainest(recipe), tasks))[:12]
+
+
+def inputs(recipe: Recipe, tasks: TaskSequence) -> Iterator[Any]:
+    name, stage, ignored = recipe.method.name, tasks.stages[0], [*NOT_TRAINING]
+    known = name in LATER_METHOD_KEYS
+    if known:
+        first = recipe.train.of_task(0).model_copy(update={"first_lr": None, "first_task_length": 1})
+        recipe = recipe.model_copy(update={"train": first})
+        ignored += [*LATER_FOR_ALL, *(f"method.{key}" for key in LATER_METHOD_KEYS[name])]
+    if known and not recipe.evaluation.online_every:  # which probes every class of the run
+        ignored.append("scenario.*")  # these count only by the images and labels that they give the task
+        position = next(index for index, part in enumerate(tasks.parts) if stage.classes.start in part.classes)
+        yield tasks.provenance.get("each", [tasks.provenance])[position]["fingerprint"]
+        yield None if name in SEE_NO_CLASS_COUNT else len(tasks.class_names)
+    else:
+        yield tasks.provenance["fingerprint"]
+    yield from ([stage.classes.start, stage.classes.stop], stage.samples, stage.source.labels[stage.samples])
+    keys = dict(flatten(recipe.model_dump(mode="json")))
+    yield [(key, keys[key]) for key in sorted(keys) if not any(fnmatchcase(key, pattern) for pattern in ignored)]
+
+
+class FirstTask:
+    """A folder for the first task of one `identity`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def trained(self) -> bool:
+        return (self.path / "trained").exists()
+
+    def train(self, recipe: Recipe, tasks: TaskSequence) -> None:
+        """Train what is left of it, or wait for the process that does."""
+        with FileLock(self.path / ".lock"):
+            if self.trained:
+                return
+            with Checkpoints(self.path, 60 * recipe.train.checkpoint_minutes).active() as checkpoints:
+                Experiment(plainest(recipe), tasks).learn_first_task(checkpoints)
+            with replacing(self.path / "trained"):
+                pass
+
+    def state_for(self, method: Method) -> RunState | None:
+        """As far as it has been trained. What `method` holds for later tasks keeps its initial values."""
+        state = Checkpoints(self.path).read_newest()
+        if state is None or state.phase is None:
+            return None
+        log.info("Going on from the shared first task in %s", self.path)
+        wrapped = isinstance(method, Strategy) and plainest(method.recipe) is not method.recipe
+        own = {name: tensor.to("cpu", copy=True) for name, tensor in tensors_of(method).items()}
+        shared = {("learner." if wrapped else "") + name: tensor for name, tensor in state.phase.tensors.items()}
+        return replace(state, phase=replace(state.phase, tensors=own | shared))
