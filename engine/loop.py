@@ -10,8 +10,9 @@ from torch import Tensor
 
 from . import ranks
 from .checkpoint import Checkpoints, PhaseState, RunState
+from .contract import Contract
 from .cuda_graph import Graphed
-from .data.feed import Feed, epoch_order, steps_per_epoch
+from .data.feed import Feed, steps_per_epoch
 from .errors import Diverged
 from .hardware import Hardware
 from .methods.base import Method, Phase, Task
@@ -25,6 +26,8 @@ class Trainer:
     def __init__(self, method: Method, hardware: Hardware, checkpoints: Checkpoints) -> None:
         self.recipe, self.method, self.hardware, self.checkpoints = method.recipe, method, hardware, checkpoints
         self.after_epoch: Callable[[int], dict[str, float]] = lambda epoch: {}  # further metrics
+        self.on_row: Callable[[RunState], None] = lambda state: None  # once an epoch's row is in the state
+        self.contract = Contract(method, hardware)
         self.state = checkpoints.load() or RunState()
 
     def learn(self, task: Task, feed: Feed) -> None:
@@ -44,6 +47,7 @@ class Trainer:
                 self.fit(replace(phase, samples=resumed.samples.numpy()), feed, index, resumed)
 
     def fit(self, phase: Phase, feed: Feed, index: int, resumed: PhaseState | None = None) -> None:
+        self.contract.check(phase, feed)
         options = phase.optimization
         steps = steps_per_epoch(len(phase.samples), options)
         done = resumed.steps if resumed else 0
@@ -51,8 +55,7 @@ class Trainer:
 
         def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
             key = self.recipe.seed, self.state.task, index, epoch
-            balance_by = feed.labels[phase.samples] if phase.class_balanced else None
-            return feed.batches(epoch_order(phase.samples, key, options, balance_by), phase.views, key, done % steps)
+            return feed.epoch(phase, self.method.remembered(), key, done % steps)
 
         def save() -> None:
             state = PhaseState.of(self.method, phase, step, index, done)
@@ -90,6 +93,7 @@ class Trainer:
                 self.state.metrics.append(
                     {**row, "lr": learning_rate(options, epoch), **terms, **self.after_epoch(epoch)}
                 )
+                self.on_row(self.state)
                 progress.set_postfix(loss=f"{terms['loss']:.3f}", refresh=False)
             if keeps_momentum:
                 self.state.kept_momentum = step.momentum()

@@ -81,10 +81,11 @@ class Memory(Section):
 
 
 class Model(Section):
-    backbone: Literal["resnet18", "resnet34", "resnet50", "resnet32"] = "resnet18"
-    """`resnet32` is the three-stage CIFAR network."""
+    backbone: Text = "resnet18"
+    """`resnet18`, `resnet34`, `resnet50`, the three-stage `resnet32`, `timm:NAME`, or your own as `file.py:Class`.
+    The last two ignore `stem`, `omit_relu` and `zero_init_residual`."""
     width: Annotated[int, Field(ge=4)] = 64
-    """Scales every layer; 64 is the standard network."""
+    """Scales every layer of the ResNets and of projectors; 64 is the standard network."""
     stem: Literal["cifar", "cifar_padded", "imagenet", "podnet"] = "cifar"
     """3x3; 3x3 with padding 2; 7x7 of stride 2 with max-pooling; or 3x3 of stride 1 with max-pooling."""
     omit_relu: Literal["none", "last", "stages"] = "none"
@@ -93,6 +94,11 @@ class Model(Section):
     """Start each branch's last BatchNorm scale at 0."""
     gates: Literal["none", "se", "two_stream"] = "none"
     """Channel gates: ordinary squeeze-and-excitation, or Murata's, which read an ungated second stream."""
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the backbone is timm's or the user's."""
+        return ":" in self.backbone
 
 
 class Optimization(Section):
@@ -158,7 +164,7 @@ class Train(Optimization):
 
 class MethodOptions(Section):
     name: str
-    """Which method. Changing it drops the inherited keys of this section."""
+    """Which method, or your own as `file.py:Class`. Changing it drops the inherited keys of this section."""
     view: str = "weak"
     """The entry of `views` that the method trains on."""
 
@@ -202,10 +208,14 @@ class Recipe(Section):
     """The run folder. Null is `runs/<recipe name>-<digest of the keys>`."""
     seed: Seed = 0
     """Fixes initial weights, sample order and augmentation."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+    """Where else each epoch's losses and each task's results are logged."""
+    code_digest: Text | None = None
+    """Of the files that hold your own method and backbone, so that edited code is another run. Null computes it."""
     data: Data = Data()
     scenario: Scenario = Scenario()
     memory: Memory = Memory()
-    model: Model = Model()
+    model: SerializeAsAny[Model] = Model()
     views: dict[str, View] = Field(default_factory=dict)
     """Augmentations by name. `test` is used for evaluation, herding and imprinting. `second` holds only what
     differs from `first`."""
@@ -221,9 +231,14 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def parts_fit(self) -> Self:
-        wanted = {"method.view": self.method.view}
+        wanted = {f"method.{key}": name for key, name in self.method if key == "view" or key.endswith("_view")}
         if isinstance(self.data.root, list) and self.scenario.kind == "data":
             raise ValueError("a list in data.root makes each data set a task, so scenario.kind=data cannot apply")
+        if self.model.is_foreign and (self.model.gates != "none" or self.framework):
+            raise ValueError(
+                f"gates, and so the framework, exist only in Onward's ResNets: with {self.model.backbone}, set "
+                "model.gates=none framework=null"
+            )
         if self.framework:
             wanted["framework.view"] = self.framework.view
             if self.model.gates == "none":

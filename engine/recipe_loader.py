@@ -1,6 +1,7 @@
 """From YAML files, `extends:` and `key=value` overrides to a validated `Recipe`."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import reduce
@@ -15,14 +16,19 @@ from ruamel.yaml import YAML, YAMLError
 from .errors import UserError, suggestion
 from .files import replacing
 from .kernels.augment import View
-from .methods import METHODS
-from .recipe import Recipe
+from .methods import method_class
+from .models.backbones import backbone_options
+from .recipe import MethodOptions, Model, Recipe
+from .user_code import anchored, code_digest, is_import_path, options_class
 
 Tree = dict[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 
 SHIPPED = Path(str(files("onward.recipes")))
 PATH_KEYS = {"out", "data.root"}  # taken as typed: `out=1.10` is a folder, not a number
+CODE_KEYS = ("method", "name"), ("model", "backbone")
+# These change a run's place, its logs or its speed, and not the experiment.
+INCIDENTAL_KEYS = "out", "trackers", "data.budget_gb", "train.compile", "train.cuda_graph", "train.checkpoint_minutes"
 
 
 def shipped_recipes() -> list[str]:
@@ -34,13 +40,21 @@ def load_recipe(name: str | Path, overrides: Overrides = ()) -> Recipe:
     path = locate(str(name), Path())
     recipe = validate(reduce(merge, [*file_layers(path), *override_layers(overrides)], {}))
     if recipe.out is None:
-        digest = hashlib.sha256(recipe.model_dump_json().encode()).hexdigest()[:6]
-        recipe = recipe.model_copy(update={"out": f"runs/{path.stem}-{digest}"})
+        recipe = recipe.model_copy(update={"out": f"runs/{path.stem}-{digest(recipe)}"})
     return recipe
 
 
+def digest(recipe: Recipe) -> str:
+    """Of the experiment. Keys at their defaults do not count, so that a new key renames no run."""
+    incidental = reduce(merge, (nest(key, True) for key in INCIDENTAL_KEYS))
+    keys = recipe.model_dump(mode="json", exclude=incidental, exclude_defaults=True)
+    keys = {key: value for key, value in keys.items() if value or key not in incidental}  # sections that this emptied
+    return hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()[:6]
+
+
 def override(recipe: Recipe, overrides: Overrides) -> Recipe:
-    return validate(reduce(merge, override_layers(overrides), recipe.model_dump(mode="json")))
+    keys = recipe.model_dump(mode="json", exclude={"code_digest"})
+    return validate(reduce(merge, override_layers(overrides), keys))
 
 
 def write_recipe(path: Path, recipe: Recipe) -> None:
@@ -75,12 +89,23 @@ def file_layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Tree]:
     for parent in parents if isinstance(parents, list) else [parents]:
         yield from file_layers(locate(str(parent), path.parent, excluding=path), (*children, path))
     for key, value in tree.items():
-        yield nest(str(key), value)
+        yield with_anchored_code(nest(str(key), value), path.parent)
 
 
 def override_layers(overrides: Overrides) -> Iterator[Tree]:
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides):
-        yield nest(key, str(value) if isinstance(value, Path) else value)
+        yield with_anchored_code(nest(key, str(value) if isinstance(value, Path) else value), Path())
+
+
+def with_anchored_code(layer: Tree, folder: Path) -> Tree:
+    for section, key in CODE_KEYS:
+        if is_import_path(name := value_at(layer, section, key)):
+            layer = layer | {section: layer[section] | {key: anchored(name, folder)}}
+    return layer
+
+
+def value_at(tree: Tree, section: str, key: str) -> Any:
+    return tree[section].get(key) if isinstance(tree.get(section), dict) else None
 
 
 def parse_override(typed: str) -> tuple[str, Any]:
@@ -100,6 +125,8 @@ def nest(dotted_key: str, value: Any) -> Tree:
 def merge(base: Tree, layer: Tree, section: str = "") -> Tree:
     if section == "method" and layer.get("name", base.get("name")) != base.get("name"):
         base = {}
+    if section == "model" and layer.get("backbone", base.get("backbone")) != base.get("backbone"):
+        base = {key: value for key, value in base.items() if key in Model.model_fields}
     if section == "memory" and (layer.get("per_class") is not None or layer.get("total") is not None):
         base = base | {"per_class": None, "total": None}
     merged = dict(base)
@@ -110,16 +137,19 @@ def merge(base: Tree, layer: Tree, section: str = "") -> Tree:
 
 
 def validate(tree: Tree) -> Recipe:
-    name = str(tree["method"].get("name")) if isinstance(tree.get("method"), dict) else None
-    if name not in METHODS:
+    name, backbone = (value_at(tree, *key) for key in CODE_KEYS)
+    if name is None:
         if strays := [key for key in tree if key not in Recipe.model_fields]:
             raise UserError(no_such_key(strays[0], ["extends", *keys_of(Recipe)]))
-        hint = suggestion(name, METHODS) if name else "A recipe that has `extends: c100_podnet` inherits one."
-        raise UserError(f"method.name must be one of {', '.join(METHODS)}. {hint}")
+        raise UserError("the recipe needs a method.name. One that has `extends: c100_podnet` inherits it.")
+    method = options_class(method_class(str(name)), MethodOptions)
+    model = Model if backbone is None else backbone_options(str(backbone))
+    if (own := [*filter(is_import_path, (name, backbone))]) and tree.get("code_digest") is None:
+        tree = tree | {"code_digest": code_digest(own)}
     views = tree.get("views")
     if isinstance(views, dict) and all(isinstance(views.get(view), dict) for view in ("first", "second")):
         tree = merge(tree, {"views": {"second": views["first"] | views["second"]}})
-    schema = create_model("Recipe", __base__=Recipe, method=(METHODS[name].Options, ...))
+    schema = create_model("Recipe", __base__=Recipe, method=(method, ...), model=(model, Model()))
     try:
         return schema.model_validate(tree)
     except ValidationError as error:

@@ -2,9 +2,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from pydantic import create_model
 
 from onward.errors import UserError
-from onward.recipe_loader import load_recipe, shipped_recipes, write_recipe
+from onward.recipe import Train
+from onward.recipe_loader import digest, load_recipe, shipped_recipes, write_recipe
 from onward.tools.cli import main
 
 
@@ -18,6 +20,8 @@ from onward.tools.cli import main
         ("views.weak.flipp=1", "Did you mean 'views.weak.flip'?"),
         ("views.waek.flip=1", "views.waek: nothing uses this view. Did you mean 'weak'?"),
         ("method.name=podent", "Did you mean 'podnet'?"),
+        ("model.backbone=resnet81", "Did you mean 'resnet18'?"),
+        ("model.pretrained=true", "no recipe key 'model.pretrained'"),
         ("method.view=wek", "Did you mean 'weak'?"),
         ("train.epochs=0", "train.epochs=0 is impossible"),
         ("train.epochs=1.5", "train.epochs=1.5 is impossible"),
@@ -108,10 +112,35 @@ def test_default_out_tells_runs_apart():
     assert load_recipe("digits").out == load_recipe("digits").out != load_recipe("digits", ["seed=1"]).out
 
 
+@pytest.mark.parametrize(
+    "override",
+    [
+        "trackers=[wandb]",
+        "train.compile=false",
+        "train.cuda_graph=false",
+        "train.checkpoint_minutes=1",
+        "data.budget_gb=0",
+    ],
+)
+def test_default_out_ignores_what_changes_no_result(tmp_path, override):
+    (tmp_path / "bare.yaml").write_text("method.name: replay\nviews.weak: {}")  # whole sections at their defaults
+    for name in "digits", tmp_path / "bare.yaml":
+        assert load_recipe(name, [override]).out == load_recipe(name).out
+
+
+def test_default_out_survives_a_new_key_and_sees_an_empty_section():
+    recipe = load_recipe("c100_sl")
+    later_train = create_model("Train", __base__=Train, new=(int, 3))
+    later = create_model("Recipe", __base__=type(recipe), new=(int, 3), train=(later_train, later_train()))
+    assert digest(later.model_validate(recipe.model_dump())) == digest(recipe)
+    assert load_recipe("c100_sl", ["evaluation.linear_probe={}"]).out != recipe.out
+
+
 def test_resolved_recipes_read_back_the_same(tmp_path):
     for name in shipped_recipes():
         write_recipe(tmp_path / "resolved.yaml", load_recipe(name))
         assert load_recipe(tmp_path / "resolved.yaml").model_dump() == load_recipe(name).model_dump()
+        assert digest(load_recipe(tmp_path / "resolved.yaml")) == digest(load_recipe(name))
 
 
 @pytest.mark.parametrize(

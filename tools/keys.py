@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from ..methods import METHODS
 from ..methods.representation.objective import ObjectiveOptions
-from ..recipe import MethodOptions, Optimization, Recipe, Train
+from ..models.backbones import TimmOptions
+from ..recipe import MethodOptions, Model, Optimization, Recipe, Train
 
 
 def rows(section: type[BaseModel], prefix: str, omit: Collection[str] = ()) -> Iterator[str]:
@@ -33,6 +34,7 @@ def rows(section: type[BaseModel], prefix: str, omit: Collection[str] = ()) -> I
 def page() -> str:
     tables = {
         "Every recipe": [*rows(Recipe, "")],
+        "`model.backbone: timm:NAME`": [*rows(TimmOptions, "model.", omit=Model.model_fields)],
         "Every representation objective": [*rows(ObjectiveOptions, "method.", omit=["name"])],
     }
     for name, method in METHODS.items():

@@ -4,9 +4,10 @@ Order and augmentation are functions of a key and of the position in the epoch, 
 on any number of ranks, resident or streamed, and after a resume.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,6 +19,9 @@ from ..kernels.augment import View, draw, render
 from ..recipe import Data, Optimization
 from . import Images, hold
 from .scenario import Labelled
+
+if TYPE_CHECKING:
+    from ..methods.base import Phase
 
 
 def steps_per_epoch(samples: int, optimization: Optimization) -> int:
@@ -46,18 +50,38 @@ class Feed:
     device: torch.device
     dtype: torch.dtype
 
-    def batches(
-        self, order: np.ndarray, views: Sequence[View], key: Sequence[int], first_step: int = 0
+    def epoch(
+        self, phase: "Phase", remembered: np.ndarray, key: Sequence[int], first_step: int = 0
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Stacked views and labels for each row of `order`. The host's work is done at once, for all steps."""
+        """What the phase's loss takes at each step of one epoch."""
+        balance_by = self.labels[phase.samples] if phase.class_balanced else None
+        order = epoch_order(phase.samples, key, phase.optimization, balance_by)
+        if phase.replays:
+            replayed = np.random.default_rng([*key, 1]).choice(remembered, (phase.replays, *order.shape))
+            order = np.stack([order, *replayed], 1)
+        return self.batches(order, phase.views, key, first_step, phase.targets)
+
+    def batches(
+        self,
+        order: np.ndarray,
+        views: Sequence[View],
+        key: Sequence[int],
+        first_step: int = 0,
+        targets: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Stacked views and labels for each step of `order`. The host's work is done at once, for all steps.
+
+        `order` is (steps, batch) or (steps, batches, batch). Each rank gets its share of every batch.
+        """
         if not np.isin(order, self.samples).all():
             raise ValueError("a method asked for images that are neither of the task nor remembered")
-        positions = np.arange(order.size).reshape(len(order), ranks.count(), -1)[first_step:, ranks.index()]
+        shares = np.arange(order.size).reshape(*order.shape[:-1], ranks.count(), -1)[..., ranks.index(), :]
+        positions = shares.reshape(len(order), -1)[first_step:]
         samples = order.ravel()[positions]
         rows = np.searchsorted(self.samples, samples)
         drawn = draw(views, self.images.sizes[rows.ravel()], positions.ravel(), key, self.data.image_size)
         parameters = self.upload(drawn.unflatten(0, rows.shape))
-        labels = self.upload(torch.from_numpy(self.labels[samples]))
+        labels = self.upload(torch.from_numpy(targets(samples) if targets else self.labels[samples]))
         size, mean, std = self.data.image_size, self.data.mean, self.data.std
         return (
             (render(pool, held, parameters[step], views, size=size, mean=mean, std=std, dtype=self.dtype), labels[step])

@@ -13,8 +13,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..kernels.augment import View
+from ..models.backbones import Backbone
 from ..models.norm import Norm
-from ..models.resnet import ResNet
 from ..recipe import MethodOptions, Optimization, Recipe
 
 Losses = dict[str, Tensor]
@@ -57,6 +57,8 @@ class Phase:
     optimization: Optimization
     loss_weights: Mapping[str, float] = field(default_factory=dict)  # by term; 1 where missing
     class_balanced: bool = False
+    replays: int = 0  # batches of remembered samples that follow each batch of `samples`, within each view
+    targets: Callable[[np.ndarray], np.ndarray] | None = None  # samples -> what the loss gets in place of labels
     gradient_limit: float | None = None  # clamps each gradient element
     gradient_scale: Mapping[nn.Parameter, float] = field(default_factory=dict)  # after the clamp; not on weight decay
     after_step: Callable[[], None] | None = None
@@ -64,8 +66,9 @@ class Phase:
 
 class Method(nn.Module):
     Options: ClassVar[type[MethodOptions]] = MethodOptions
-    classifies: ClassVar[bool] = False  # is tested by its `scorers`, and not by probes on its features
-    backbone: ResNet
+    classifies: ClassVar[bool] = False  # is tested by its `classifiers`, and not by probes on its features
+    needs_maps: ClassVar[bool] = False  # reads `Encoding.maps`, which only Onward's ResNets give
+    backbone: Backbone
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__()
@@ -82,9 +85,13 @@ class Method(nn.Module):
     def remember(self, samples: np.ndarray, labels: np.ndarray) -> None:
         """Take back what `remembered` gave, on a resume."""
 
-    def scorers(self, task: Task) -> dict[str, Scorer]:
-        """The classifiers to test after the task, by name. The first gives the run's `accuracy`."""
+    def classifiers(self) -> dict[str, Scorer]:
+        """By name. The first gives the run's `accuracy` and is exported, so `weights` must hold all that it reads."""
         raise NotImplementedError
+
+    def scorers(self, task: Task) -> dict[str, Scorer]:
+        """The classifiers, brought up to date for the test after the task."""
+        return self.classifiers()
 
     def weights(self) -> dict[str, Tensor]:
         """What a saved model holds."""

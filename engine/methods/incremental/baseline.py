@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...models.heads import LinearHead, among, learning_only
-from ...models.resnet import Encoding, ResNet
+from ...models.backbones import build_backbone
+from ...models.heads import LinearHead, among, cosines, learning_only
+from ...models.resnet import Encoding
 from ...recipe import Recipe
 from ..base import Losses, Method, Phase, Plan, Scorer, Task, frozen_copy
 from .memory import Exemplars
@@ -29,17 +30,19 @@ class Baseline(Method):
     distills = False
     seen: Tensor
     old: Tensor
+    class_means: Tensor
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)
         classes = plan.classes
-        self.backbone = ResNet(recipe.model)
+        self.backbone = build_backbone(recipe)
         self.head = self.make_head(self.backbone.feature_width, classes)
         self.distills = self.distills or recipe.framework is not None  # whose attention loss needs a teacher
         if self.distills:
             self.teacher_backbone, self.teacher_head = frozen_copy(self.backbone), frozen_copy(self.head)
         self.has_teacher = False
         self.exemplars = Exemplars(recipe, classes)
+        self.register_buffer("class_means", torch.zeros(classes, self.backbone.feature_width), persistent=False)
         self.register_buffer("seen", torch.zeros(classes, dtype=torch.bool), persistent=False)
         self.register_buffer("old", torch.zeros(classes, dtype=torch.bool), persistent=False)
 
@@ -109,8 +112,17 @@ class Baseline(Method):
     def remember(self, samples: np.ndarray, labels: np.ndarray) -> None:
         self.exemplars.restore(samples, labels)
 
+    def nearest_mean(self, features: Tensor) -> Tensor:
+        return cosines(features, self.class_means)
+
+    def classifiers(self) -> dict[str, Scorer]:
+        return {"classifier": self.head, **({"nme": self.nearest_mean} if self.exemplars.enabled else {})}
+
     def scorers(self, task: Task) -> dict[str, Scorer]:
-        scorers: dict[str, Scorer] = {"classifier": self.head}
-        if self.exemplars.enabled:
-            scorers["nme"] = self.exemplars.nearest_mean(task)
-        return scorers
+        if self.exemplars.of_class:
+            self.class_means[list(self.exemplars.of_class)] = self.exemplars.class_means(task)
+        return self.classifiers()
+
+    def weights(self) -> dict[str, Tensor]:
+        by_means = next(iter(self.classifiers())) == "nme"
+        return super().weights() | ({"class_means": self.class_means} if by_means else {})

@@ -83,5 +83,5 @@ class Co2L(Baseline):
         logits = self.classifier(self.backbone(images).features)
         return {"classification": F.cross_entropy(among(logits, self.seen), labels)}
 
-    def scorers(self, task: Task) -> dict[str, Scorer]:
-        return super().scorers(task) | {"classifier": self.classifier}
+    def classifiers(self) -> dict[str, Scorer]:
+        return super().classifiers() | {"classifier": self.classifier}

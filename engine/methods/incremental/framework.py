@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...errors import UserError
 from ...models.mlp import MLP, PROJECTORS, simsiam_predictor
 from ...models.resnet import Encoding
 from ...recipe import Framework
@@ -39,8 +40,14 @@ class WithFramework(Method):
         self.simsiam = SimSiamBranch(self.backbone.feature_width, width) if framework.alpha < 1 else None
 
     def phases(self, task: Task) -> Iterator[Phase]:
-        for phase in self.baseline.phases(task):
-            yield self.extend(phase, task) if phase.loss == self.baseline.loss else phase
+        for index, phase in enumerate(self.baseline.phases(task)):
+            is_main = getattr(phase.loss, "__func__", None) is Baseline.loss
+            if index == 0 and (not is_main or phase.replays or phase.targets):
+                raise UserError(
+                    f"the framework extends Baseline's loss, and {self.options.name} trains with its own: set "
+                    "framework=null, or give the terms in `classification` and `retention`"
+                )
+            yield self.extend(phase, task) if is_main else phase
 
     def extend(self, phase: Phase, task: Task) -> Phase:
         """L = beta_cls ((1 - alpha) L_ssl + alpha L_cls) + beta_kdl (L_kdl + L_attn) + L_other."""
@@ -92,6 +99,9 @@ class WithFramework(Method):
 
     def remember(self, samples: np.ndarray, labels: np.ndarray) -> None:
         self.baseline.remember(samples, labels)
+
+    def classifiers(self) -> dict[str, Scorer]:
+        return self.baseline.classifiers()
 
     def scorers(self, task: Task) -> dict[str, Scorer]:
         return self.baseline.scorers(task)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...errors import UserError
 from ...recipe import Recipe
-from ..base import Losses, Plan, Scorer, Task
+from ..base import Losses, Plan, Scorer
 from .baseline import Baseline, Pass
 
 
@@ -32,5 +32,5 @@ class ICaRL(Baseline):
         per_class = F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(0)
         return (per_class * classes).sum() / self.seen.sum()
 
-    def scorers(self, task: Task) -> dict[str, Scorer]:
-        return {"nme": self.exemplars.nearest_mean(task), "classifier": self.head}
+    def classifiers(self) -> dict[str, Scorer]:
+        return {"nme": self.nearest_mean, "classifier": self.head}

@@ -1,15 +1,15 @@
-"""The exemplars that a method keeps of past classes, and the classifier that they define."""
+"""The exemplars that a method keeps of past classes, and the class means that they define."""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ...errors import UserError
-from ...models.heads import cosines
 from ...recipe import Recipe
-from ..base import Scorer, Task
+from ..base import Task
 
 HERDING_ROUNDS = 1000
 
@@ -71,9 +71,8 @@ class Exemplars:
                 self.of_class[label] = np.random.default_rng([self.seed, label]).permutation(task.samples_of(label))
         self.of_class = {label: samples[: self.quota(label, seen)] for label, samples in self.of_class.items()}
 
-    def nearest_mean(self, task: Task) -> Scorer:
-        """NME: the cosine to each class's mean unit feature. Mirror images count too, if training flips images."""
+    def class_means(self, task: Task) -> Tensor:
+        """Each class's mean unit feature, for NME. Mirror images count too, if training flips images."""
         views = [self.view, replace(self.view, flip=1.0)] if self.mirrors else [self.view]
         unit = torch.stack([F.normalize(task.features(self.samples, view), dim=1) for view in views]).mean(0)
-        means = torch.stack([rows.mean(0) for rows in unit.split([len(s) for s in self.of_class.values()])])
-        return lambda features: cosines(features, means)
+        return torch.stack([rows.mean(0) for rows in unit.split([len(s) for s in self.of_class.values()])])

@@ -50,6 +50,7 @@ class PODNet(Imprinting):
         """The constant rate of that fine-tuning."""
 
     options: Options
+    needs_maps = True
 
     def make_head(self, width: int, classes: int) -> nn.Module:
         return ProxyHead(width, classes, self.options.proxies)

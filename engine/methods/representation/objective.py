@@ -8,8 +8,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from ...errors import UserError
+from ...models.backbones import build_backbone
 from ...models.mlp import MLP, PROJECTORS, Layout
-from ...models.resnet import ResNet
 from ...ranks import whole_batch
 from ...recipe import MethodOptions, Recipe, Section
 from ..base import Losses, Method, Phase, Plan, Task
@@ -62,7 +62,7 @@ class Objective(Method):
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)
-        self.backbone = ResNet(recipe.model)
+        self.backbone = build_backbone(recipe)
         self.projector = self.make_projector()
 
     def objective(self, images: Tensor, z: Tensor, labels: Tensor) -> Losses:

@@ -1,0 +1,56 @@
+"""Networks that were written without Onward in mind, made to behave as its own."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..errors import UserError
+from .norm import Norm, per_view
+from .resnet import Encoding, Gate
+
+PLAIN_KINDS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+
+
+class BatchNorm(Norm):
+    """Stands in for one of PyTorch's, and takes its statistics across ranks."""
+
+    def __init__(self, layer: _BatchNorm) -> None:
+        super().__init__(layer.num_features)
+        with_activation = type(layer).__name__ == "BatchNormAct2d"  # timm's
+        own_forward = all(type(layer).forward is not kind.forward for kind in PLAIN_KINDS) and not with_activation
+        if own_forward or layer.momentum is None or layer.running_mean is None or layer.running_var is None:
+            raise UserError(
+                f"Onward cannot take the statistics of {layer} across ranks: use torch.nn's own BatchNorm, with a "
+                "momentum and running statistics"
+            )
+        self.weight, self.bias, self.momentum, self.eps = layer.weight, layer.bias, layer.momentum, layer.eps
+        self.running_mean[0], self.running_var[0] = layer.running_mean, layer.running_var
+        self.drop, self.act = layer.children() if with_activation else (nn.Identity(), nn.Identity())
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return self.act(self.drop(super().forward(x, per_view(len(x), 1))))
+
+
+def adopt_batch_norms(model: nn.Module) -> None:
+    adopted: dict[nn.Module, BatchNorm] = {}  # a layer that is shared stays shared
+    for name, layer in [*model.named_modules(remove_duplicate=False)]:
+        if isinstance(layer, _BatchNorm):
+            model.set_submodule(name, adopted.setdefault(layer, BatchNorm(layer)))
+
+
+class Adapted(nn.Module):
+    """A backbone from any module that maps images to features. It has no maps and no gates."""
+
+    def __init__(self, network: nn.Module, feature_width: int) -> None:
+        super().__init__()
+        self.network, self.feature_width = network, feature_width
+        self.gates: list[Gate] = []
+        adopt_batch_norms(self)
+        self.has_batch_norm = any(isinstance(layer, Norm) for layer in self.modules())
+
+    def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> Encoding:
+        assert not ssl_rows  # only the framework has any, and it needs gates
+        # A call for each view, because only the network knows which of a layer's rows belong to which image.
+        parts = images.chunk(views if self.has_batch_norm and self.training else 1)
+        features = torch.cat([self.network(part) for part in parts]).float()
+        return Encoding(features, [], [], features[:0])
