@@ -1,7 +1,10 @@
 """What a run shows while it trains."""
 
+import io
 import logging
 import sys
+from functools import partial
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,18 +22,30 @@ def show_messages() -> None:
         log.propagate = False
 
 
+class ProgressLines(tqdm):
+    """For a log file, which keeps all that is written: plain lines, at long intervals and at the end."""
+
+    def __init__(self, **options: Any) -> None:
+        self.logged_at = options["initial"]
+        super().__init__(file=io.StringIO(), mininterval=30, maxinterval=60, **options)  # it gets the control codes
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if self.n > self.logged_at:
+            self.logged_at = self.n
+            print(self, file=sys.stderr, flush=True)
+        return True
+
+
 def progress_bar(task: int, phase: Phase, steps_done: int, steps_per_epoch: int) -> tqdm:
     options, on_terminal = phase.optimization, sys.stderr.isatty()
-    return tqdm(
+    kind: Any = partial(tqdm, mininterval=0.5, leave=False) if on_terminal else ProgressLines
+    bar = "|{bar}|" if on_terminal else ","
+    return kind(
         desc=f"task {task + 1} {phase.name}",
         initial=steps_done * options.batch_size,
         total=options.epochs * steps_per_epoch * options.batch_size,
         unit=" images",
         unit_scale=True,
-        bar_format="{desc}: {percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}"
-        + ("" if on_terminal else "\n"),
-        mininterval=0.5 if on_terminal else 30,
-        maxinterval=60,
-        leave=not on_terminal,
+        bar_format="{desc}: {percentage:3.0f}%" + bar + " {rate_noinv_fmt}, {remaining} left{postfix}",
         disable=ranks.index() > 0,
     )

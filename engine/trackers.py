@@ -1,6 +1,8 @@
 """A run's epochs and results in TensorBoard, Weights & Biases or MLflow, through Accelerate's trackers."""
 
 import json
+import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
+from filelock import FileLock
 
 from . import ranks
 from .checkpoint import RunState
@@ -104,7 +107,9 @@ class WandB(Tracker):
 class MLflow(Tracker):
     def open(self, earlier_id: str | None) -> str:
         self.backend = MLflowTracker(PROJECT, run_id=earlier_id, run_name=str(self.run))
-        self.backend.start()
+        # A sweep's runs start together, and would each create the store's tables and the experiment.
+        with FileLock(Path(tempfile.gettempdir(), f"onward-mlflow-{os.getuid()}.lock")):
+            self.backend.start()
         return self.backend.tracker.info.run_id
 
 

@@ -1,0 +1,163 @@
+"""From a sweep file or from arguments to named runs."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from ...data.dataset import digest
+from ...errors import UserError, suggestion
+from ...recipe import Recipe, Section, Seed, Text
+from ...recipe_loader import SHIPPED, load_recipe, locate, parse_override, shipped_recipes
+
+MAX_RUNS = 10_000
+NAME_BYTES = 200
+SHIPPED_SWEEPS = SHIPPED / "sweeps"
+Keys = dict[str, Any]
+
+
+class Group(Section):
+    recipes: list[Text] = Field(default_factory=list)
+    seeds: list[Seed] = Field(default_factory=list)
+    set: Keys = Field(default_factory=dict)
+    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+
+
+class Sweep(Group):
+    """A group's `recipes` and `seeds` replace the sweep's. Its `set` and `grid` add to them."""
+
+    out: Text | None = None
+    groups: list[Group] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, tree: Keys, source: str) -> Self:
+        try:
+            return cls.model_validate(tree)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        key, last = ".".join(map(str, problem["loc"])), str(problem["loc"][-1])
+        if problem["type"] == "extra_forbidden":
+            hint = suggestion(last, (cls if last == key else Group).model_fields)
+            raise UserError(f"{source}: a sweep has no key '{key}'. {hint} A recipe's keys go under `set` or `grid`.")
+        example = ", such as [a, b]" if problem["type"] == "list_type" else ""
+        raise UserError(f"{source}: {key} is impossible: {problem['msg'].replace('Input', 'it', 1)}{example}")
+
+
+@dataclass(frozen=True)
+class Run:
+    variant: str  # what runs that differ only in their seed are called
+    recipe: Recipe
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant}/seed{self.recipe.seed}"
+
+
+def shipped_sweeps() -> list[str]:
+    return sorted(path.stem for path in SHIPPED_SWEEPS.glob("*.yaml"))
+
+
+def find_sweep(name: str) -> tuple[Path, Sweep] | None:
+    """The sweep that `name` is, or None if it is a recipe."""
+    try:
+        path = locate(name, Path())
+    except UserError:
+        path = SHIPPED_SWEEPS / f"{name.removesuffix('.yaml')}.yaml"
+        if not path.is_file():
+            hint = suggestion(Path(name).stem, [*shipped_recipes(), *shipped_sweeps()])
+            raise UserError(f"'{name}' is not a file, a shipped recipe or a shipped sweep. {hint}") from None
+    try:
+        tree = YAML(typ="safe").load(path.read_bytes())
+    except (OSError, YAMLError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+    is_sweep = isinstance(tree, dict) and tree.keys() & (Sweep.model_fields.keys() - {"out"})
+    return (path, Sweep.of(tree, str(path))) if is_sweep else None
+
+
+def read_runs(
+    names: Sequence[str],
+    overrides: Sequence[str] = (),
+    grid: Sequence[str] = (),
+    seeds: Sequence[str] = (),
+    out: str | None = None,
+) -> tuple[Path, list[Run]]:
+    """The sweep's folder and its runs. What the arguments say goes before what a file says."""
+    if not names:
+        raise UserError(f"name recipes, a sweep file, or one of the shipped sweeps: {', '.join(shipped_sweeps())}")
+    files = [found for name in names if (found := find_sweep(name))]
+    if files and len(names) > 1:
+        raise UserError(f"{files[0][0]} is a sweep, which names its own recipes: give it alone")
+    path, sweep = files[0] if files else (Path("sweep"), Sweep(recipes=list(names)))
+    keys = dict(map(parse_override, overrides))
+    typed_out, typed_seeds = keys.pop("out", None), [keys.pop("seed")] if "seed" in keys else []
+    tree = {"set": keys, "grid": dict(map(parse_override, grid)), "seeds": [*seeds, *typed_seeds]}
+    typed = Sweep.of(tree | {"out": typed_out if out is None else out}, "the arguments")
+    folder = Path(typed.out or sweep.out or f"runs/{path.stem}").expanduser()
+    groups = [combined(sweep, group, typed) for group in sweep.groups or [Group()]]
+    count = sum(len(g.recipes) * max(1, len(g.seeds)) * math.prod(map(len, g.grid.values())) for g in groups)
+    if count > MAX_RUNS:
+        raise UserError(f"this sweep has {count:,} runs, and the limit is {MAX_RUNS:,}: cut it into several")
+    return folder, distinct([run for group in groups for run in runs_of(group, path, folder)])
+
+
+def combined(sweep: Sweep, group: Group, typed: Group) -> Group:
+    """In the result, `grid` holds the keys that tell runs apart and so name them, and `set` those that do not."""
+    grid = sweep.grid | {key: [value] for key, value in group.set.items()} | group.grid | typed.grid
+    grid |= {key: [value] for key, value in typed.set.items() if key in grid}
+    fixed = sweep.set | typed.set
+    for key, instead in {"seed": "give `seeds` or --seeds", "out": "give the sweep's own `out` or --out"}.items():
+        if key in grid | fixed:
+            raise UserError(f"the sweep sets each run's `{key}`: {instead}")
+    if not (recipes := group.recipes or sweep.recipes):
+        raise UserError("the sweep names no recipes: add a line such as `recipes: [digits]`")
+    return Group(recipes=recipes, seeds=typed.seeds or group.seeds or sweep.seeds, set=fixed, grid=grid)
+
+
+def runs_of(group: Group, file: Path, folder: Path) -> Iterator[Run]:
+    for name, *values in itertools.product(group.recipes, *group.grid.values()):
+        path = locate(name, file.parent, excluding=file)
+        varied = dict(zip(group.grid, values, strict=True))
+        # A new `method.name` drops the method's keys that came before it.
+        keys = dict(sorted((group.set | varied).items(), key=lambda item: item[0] != "method.name"))
+        try:
+            recipe = load_recipe(path, keys)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        variant = variant_name(path.stem, varied)
+        for seed in group.seeds or [recipe.seed]:
+            out = folder / Run(variant, recipe.model_copy(update={"seed": seed})).name
+            yield Run(variant, recipe.model_copy(update={"seed": seed, "out": str(out)}))
+
+
+def variant_name(recipe: str, varied: Keys) -> str:
+    """It depends on no other run, so a sweep can grow. A digest stands in for what a folder's name cannot hold."""
+    whole = ",".join([recipe, *(f"{key}={spelled(varied[key])}" for key in sorted(varied))])
+    safe = re.sub(r"^\.|[^\w.,=+-]", "_", whole).encode()[:NAME_BYTES].decode(errors="ignore")
+    return safe if safe == whole else f"{safe}-{digest(whole)[:6]}"
+
+
+def spelled(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}={spelled(inner)}" for key, inner in value.items()]
+    if isinstance(value, list):
+        return "+".join(map(spelled, value))
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def distinct(runs: list[Run]) -> list[Run]:
+    """A run that the grid reaches twice keeps its first name. Trained twice, it would count as two seeds."""
+    by_keys: dict[str, Run] = {}
+    for run in runs:
+        by_keys.setdefault(run.recipe.model_dump_json(exclude={"out"}), run)
+    by_name: dict[str, Run] = {}
+    for run in by_keys.values():
+        if by_name.setdefault(run.name, run) is not run:
+            raise UserError(f"two different runs would both be {run.name}: give their recipe files different names")
+    return list(by_name.values())
