@@ -10,7 +10,7 @@ from onward.errors import UserError
 from onward.evaluation import knn as knn_module
 from onward.evaluation.geometry import linear_cka, spectrum
 from onward.evaluation.knn import FIXED, PROBES, knn
-from onward.evaluation.saved import evaluate
+from onward.evaluation.saved import SavedBackbone, evaluate, open_run
 from onward.tools.cli import main
 
 
@@ -108,6 +108,39 @@ def test_eval_repeats_the_runs_own_figures_and_compares_with_a_run_without_the_f
     assert result["task_exclusion_difference"] == summary["accuracy_matrix"][1][0] - skipped["accuracy_matrix"][0][0]
     with pytest.raises(UserError, match=r"scenario\.skip=1 alone"):
         evaluate(tmp_path / "run", without_first=tmp_path / "run")
+
+
+def test_eval_probes_only_the_first_model_of_the_run_without_the_first_task(train, tmp_path, monkeypatch):
+    train("c100_sl")
+    train("c100_sl", {"scenario.skip": 1}, "skipped")
+    loaded, load = [], SavedBackbone.load
+    monkeypatch.setattr(SavedBackbone, "load", lambda self, path: (loaded.append(path), load(self, path)))
+    evaluate(tmp_path / "run", without_first=tmp_path / "skipped")
+    assert [path.stem for path in loaded if "skipped" in path.parts] == ["01"]
+    assert [path.stem for path in loaded if "run" in path.parts] == ["01", "02", "03"]
+    with pytest.raises(UserError, match=r"scenario\.skip is 0 there and 1 here"):
+        evaluate(tmp_path / "skipped", without_first=tmp_path / "run")
+
+
+def test_eval_lets_only_the_probes_keys_change(train, tmp_path):
+    train("c100_sl", {"scenario.tasks": 1})
+    allowed = ["evaluation.linear_probe={}", "views.probe.flip=0", "train.precision=bf16", "train.compile=false"]
+    assert open_run(tmp_path / "run", allowed)[1].views["probe"].flip == 0
+    for key, message in {"views.first.flip=0": "trained otherwise", "evaluation.online_every=2": "onward run"}.items():
+        with pytest.raises(UserError, match=message):
+            open_run(tmp_path / "run", [key])
+
+
+def test_eval_opens_a_run_with_a_backbone_of_the_users(train, tmp_path):
+    source = tmp_path / "pooled.py"
+    source.write_text(
+        "from torch import nn\n"
+        "class Pooled(nn.Sequential):\n"
+        "    def __init__(self, options):\n"
+        "        super().__init__(nn.Conv2d(3, 6, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())\n"
+    )
+    summary = train("c100_sl", {"model.backbone": f"{source}:Pooled", "scenario.tasks": 2})
+    assert evaluate(tmp_path / "run")["accuracy"] == summary["accuracy"]
 
 
 def test_eval_opens_a_class_incremental_run_and_refuses_to_change_it(train, tmp_path):

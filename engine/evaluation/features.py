@@ -11,13 +11,13 @@ from ..data.feed import Feed
 from ..errors import Diverged
 from ..hardware import Hardware
 from ..kernels.augment import View
-from ..models.resnet import ResNet
+from ..models.backbones import Backbone
 
 PIXELS_PER_BATCH = {"cpu": 2**16, "cuda": 2**21}  # what fits a CPU's cache; what fills a GPU
 
 
 @torch.no_grad()
-def extract(backbone: ResNet, hardware: Hardware, feed: Feed, samples: np.ndarray, view: View) -> Tensor:
+def extract(backbone: Backbone, hardware: Hardware, feed: Feed, samples: np.ndarray, view: View) -> Tensor:
     """One fp32 row per sample, the same on all ranks. The backbone is in evaluation mode, and is left as it was."""
     per_rank = max(1, PIXELS_PER_BATCH[hardware.device.type] // feed.data.image_size**2)
     batch = min(per_rank, 512) * ranks.count()

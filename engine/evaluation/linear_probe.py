@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..kernels.augment import View
 from ..methods.base import Losses, Method, Phase, Plan, Task
+from ..models.backbones import Backbone
 from ..models.heads import LinearHead
-from ..models.resnet import ResNet
 from ..recipe import Optimization, Recipe
 
 
 class LinearProbe(Method):
-    def __init__(self, recipe: Recipe, backbone: ResNet, classes: range, optimization: Optimization) -> None:
+    def __init__(self, recipe: Recipe, backbone: Backbone, classes: range, optimization: Optimization) -> None:
         super().__init__(recipe, Plan(classes.stop, tasks=1))
         self.backbone, self.first_class, self.optimization = backbone, classes.start, optimization
         self.head = LinearHead(backbone.feature_width, len(classes))

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -12,24 +13,27 @@ from ..errors import UserError
 from ..files import replacing
 from ..hardware import Hardware
 from ..methods.base import Method, Plan
-from ..models.resnet import ResNet
+from ..models.backbones import build_backbone
 from ..progress import log, show_messages
-from ..recipe import Recipe
+from ..recipe import Evaluation, Recipe
 from ..recipe_loader import Overrides, load_recipe
-from ..run_folder import RunFolder, differences_between
+from ..run_folder import RunFolder, differing_keys
 from .evaluator import Result, curves, describe
 from .representation import RepresentationEvaluator, first_task_effects
+
+# Keys that may change after training, in the form of pydantic's `exclude`.
+PROBING_KEYS: dict[str, Any] = {"evaluation": True, "views": {"probe"}, "train": {"precision"}}
 
 
 class SavedBackbone(Method):
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)
-        self.backbone = ResNet(recipe.model)
+        self.backbone = build_backbone(recipe)
 
     def load(self, path: Path) -> None:
         try:
             self.load_state_dict({name: w for name, w in load_file(path).items() if name.startswith("backbone.")})
-        except (OSError, SafetensorError) as error:
+        except (OSError, RuntimeError, SafetensorError) as error:
             raise UserError(f"cannot read the saved model {path}: {error}") from None
 
 
@@ -41,13 +45,15 @@ def evaluate(run: str | Path, overrides: Overrides = (), without_first: str | Pa
     folder, recipe = open_run(run, overrides)
     if without_first is not None:
         other, other_recipe = open_run(without_first, overrides)
-        differences = [key for key in differences_between(other_recipe, recipe) if not key.startswith("evaluation.")]
-        if differences != ["scenario.skip is 1 there and 0 here"]:
-            found = "; ".join(differences) or "the recipes are equal"
+        differences = differences_beyond({"evaluation": True, "scenario": {"skip"}}, other_recipe, recipe)
+        if (other_recipe.scenario.skip, recipe.scenario.skip) != (1, 0):
+            differences.append(f"scenario.skip is {other_recipe.scenario.skip} there and {recipe.scenario.skip} here")
+        if differences:
+            found = "; ".join(differences)
             raise UserError(f"{without_first} must differ from {run} in scenario.skip=1 alone, but {found}")
+        reference = probe_saved_models(other, other_recipe.model_copy(update={"evaluation": Evaluation()}), first=1)
     result = probe_saved_models(folder, recipe)
     if without_first is not None:
-        reference = probe_saved_models(other, other_recipe)
         result |= first_task_effects(result["accuracy_matrix"], reference["accuracy_matrix"])
     for name in "forgetting", "forward_transfer", "task_exclusion_difference":
         if name in result:
@@ -66,16 +72,22 @@ def open_run(run: str | Path, overrides: Overrides) -> tuple[RunFolder, Recipe]:
     folder = RunFolder(run)
     if not folder.summary()["finished"]:
         raise UserError(f"the run in {run} has not finished: run its command again first")
-    recipe = load_recipe(folder.path / "recipe.yaml", overrides)
-    for difference in differences_between(folder.recipe(), recipe):
-        if difference.startswith("evaluation.online_every"):
-            raise UserError("evaluation.online_every probes during training: give it to `onward run`")
-        if not difference.startswith(("evaluation.", "views.probe.", "train.precision")):
-            raise UserError(f"{run} was trained otherwise ({difference}): only the `evaluation` keys may change")
+    trained, recipe = folder.recipe(), load_recipe(folder.path / "recipe.yaml", overrides)
+    if recipe.evaluation.online_every != trained.evaluation.online_every:
+        raise UserError("evaluation.online_every probes during training: give it to `onward run`")
+    if differences := differences_beyond(PROBING_KEYS, trained, recipe):
+        raise UserError(
+            f"{run} was trained otherwise ({'; '.join(differences)}): only the `evaluation` keys may change"
+        )
     return folder, recipe
 
 
-def probe_saved_models(folder: RunFolder, recipe: Recipe) -> Result:
+def differences_beyond(allowed: dict[str, Any], there: Recipe, here: Recipe) -> list[str]:
+    return list(differing_keys(*(recipe.model_dump(mode="json", exclude=allowed) for recipe in (there, here))))
+
+
+def probe_saved_models(folder: RunFolder, recipe: Recipe, first: int | None = None) -> Result:
+    """All of them, or the first so many."""
     hardware = Hardware(recipe.train)
     show_messages()
     tasks = plan_tasks(recipe, open_datasets(recipe))
@@ -85,8 +97,8 @@ def probe_saved_models(folder: RunFolder, recipe: Recipe) -> Result:
     hardware.place(saved)
     results = []
     with RepresentationEvaluator(saved, tasks, hardware) as evaluator:
-        for index in range(len(tasks.stages)):
+        for index in range(len(tasks.stages))[:first]:
             saved.load(folder.model_path(index))
             results.append(evaluator.analyse(index)[0])
-            log.info("Task %d/%d: %s", index + 1, len(tasks.stages), describe(results[-1]))
+            log.info("%s, task %d/%d: %s", folder.path, index + 1, len(tasks.stages), describe(results[-1]))
     return {**curves(results), **evaluator.overall(results), "tasks": results}
