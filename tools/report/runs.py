@@ -1,0 +1,136 @@
+"""Finding runs and reading them. A recipe is read as plain data, so no code that it names is imported."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from ...errors import UserError
+from .records import FREE_KEYS, flatten, read_summary
+from .schema import Analyses, Summary
+
+Keys = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    seed: int
+    root: str | list[str]
+    keys: Keys  # those that define the experiment
+    summary: Summary
+    analyses: Analyses  # `onward eval`'s, or else the run's own
+
+    @property
+    def figures(self) -> dict[str, float]:
+        summary, nmc, spectrum = self.summary, self.analyses.tasks[-1].nmc, self.analyses.tasks[-1].spectrum
+        found = {
+            **{name: getattr(summary, name) for name in ("aia", "last", "aa_old", "aa_new", "forgetting")},
+            "nme_aia": summary.nme and summary.nme.aia,
+            "nme_last": summary.nme and summary.nme.last,
+            "best_knn_last": summary.best_knn and summary.best_knn.last,
+            "nmc_old_means": nmc and nmc.old_means,
+            "holding_95_percent": spectrum and spectrum.holding_95_percent,
+            "forward_transfer": self.analyses.forward_transfer,
+            "task_exclusion_difference": self.analyses.task_exclusion_difference,
+        }
+        return {name: value for name, value in found.items() if value is not None}
+
+
+def read_runs(arguments: Sequence[str], problems: list[str]) -> list[Run]:
+    """Each run once. One that cannot be read is an error if it was named, and one of the `problems` if it was found."""
+    named = [Path(argument).expanduser() for argument in arguments]
+    folders: dict[Path, Path] = {}
+    for top in named:
+        if not top.is_dir():
+            raise UserError(f"{top} is not a folder: give a run's `out`, or a folder that holds runs")
+        if not (found := list(find_runs(top, problems))):
+            raise UserError(f"there is no run in {top}: no folder in it has a summary.json")
+        for folder in found:
+            folders.setdefault(folder.resolve(), folder)
+    runs, required = [], {top.resolve() for top in named}
+    for real, folder in folders.items():
+        try:
+            runs.append(read_run(folder, problems))
+        except UserError as error:
+            if real in required:
+                raise
+            problems.append(f"Left out: {error}.")
+    if not runs:
+        raise UserError("\n".join(["no run could be read", *problems]))
+    return runs
+
+
+def find_runs(top: Path, problems: list[str]) -> Iterator[Path]:
+    def note(error: OSError) -> None:
+        problems.append(f"Left out: cannot search {error.filename}: {error.strerror}.")
+
+    visited = set()  # links may lead in a circle
+    for folder, children, files in os.walk(top, onerror=note, followlinks=True):
+        real = os.path.realpath(folder)
+        children[:] = [] if real in visited else sorted(name for name in children if not name.startswith("."))
+        visited.add(real)
+        if "summary.json" in files:
+            yield Path(folder)
+
+
+def read_run(folder: Path, problems: list[str]) -> Run:
+    with reading(folder / "summary.json"):
+        summary = Summary.model_validate(read_summary(folder))
+    with reading(folder / "recipe.yaml"):
+        # Parsing is most of a report's time, and a sweep's recipes have most sections in common.
+        sections = re.split(r"(?m)^(?=\w)", (folder / "recipe.yaml").read_text("utf-8"))
+        keys = dict(item for section in sections for item in parse_section(section))
+        for key, kind in {"seed": int, "data.root": str | list, "method.name": str, "scenario.skip": int}.items():
+            if not isinstance(keys.get(key), kind):
+                raise ValueError(f"it has no {key}")
+    analyses: Analyses = summary
+    if (evaluation := folder / "evaluation.json").exists():
+        try:
+            with reading(evaluation):
+                analyses = Analyses.model_validate_json(evaluation.read_bytes())
+        except UserError as error:
+            problems.append(f"Left out: {error}. Run `onward eval` again.")
+    return Run(folder, keys["seed"], keys["data.root"], experiment_keys(keys), summary, analyses)
+
+
+@cache
+def parse_section(text: str) -> list[tuple[str, Any]]:
+    tree = YAML(typ="safe").load(text) or {}
+    if not isinstance(tree, dict):
+        raise ValueError("it does not hold `key: value` lines")
+    return list(flatten(tree))
+
+
+def experiment_keys(keys: Keys) -> Keys:
+    """Null is left out, so that it equals a key that an older run does not have."""
+    return {key: value for key, value in keys.items() if key not in FREE_KEYS and key != "seed" and value is not None}
+
+
+def as_typed(value: Any) -> str:
+    """A value as an override gives it."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, int | float):
+        return str(value).lower().removesuffix(".0")
+    return "null" if value is None else str(value)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+        raise UserError(f"{path} is damaged ({cause})") from None
+    except (OSError, ValueError, YAMLError) as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        raise UserError(f"cannot read {path} ({cause})") from None
