@@ -64,7 +64,7 @@ class Contract:
 
     def check(self, phase: Phase, feed: Feed) -> None:
         """Try the phase on one batch, and leave everything as it was."""
-        if self.method.recipe.code_digest is None and not self.method.recipe.model.is_foreign:
+        if not self.method.recipe.has_foreign_code:
             return
         if not isinstance(phase, Phase):
             raise UserError(f"{self.method.options.name}: `phases` must yield a Phase, not a {type(phase).__name__}")

@@ -226,6 +226,10 @@ class Recipe(Section):
     evaluation: Evaluation = Evaluation()
 
     @property
+    def has_foreign_code(self) -> bool:
+        return self.model.is_foreign or ":" in self.method.name
+
+    @property
     def test_view(self) -> View:
         return self.views.get("test", View())
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 from functools import reduce
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, get_args
+from typing import IO, Any, get_args
 
 from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import ErrorDetails
@@ -58,10 +58,14 @@ def override(recipe: Recipe, overrides: Overrides) -> Recipe:
 
 
 def write_recipe(path: Path, recipe: Recipe) -> None:
+    with replacing(path) as file:
+        dump_recipe(recipe, file)
+
+
+def dump_recipe(recipe: Recipe, file: IO) -> None:
     yaml = YAML()
     yaml.default_flow_style = None
-    with replacing(path) as file:
-        yaml.dump(recipe.model_dump(mode="json"), file)
+    yaml.dump(recipe.model_dump(mode="json"), file)
 
 
 def locate(name: str, folder: Path, excluding: Path | None = None) -> Path:

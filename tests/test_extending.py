@@ -1,5 +1,6 @@
 """A user's own method or backbone, and timm's, get all that Onward's own do."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -30,8 +31,11 @@ BUFFER = {"memory.per_class": None, "memory.total": 13, "train.epochs": 2}
 VIT = {"model.backbone": "timm:test_vit", "model.arguments.img_size": 16}
 CASES = {
     "derpp": (DERPP, BUFFER),
-    "convnet": ("c100_slmlp", {"model.backbone": CONVNET, "model.depth": 2, "method.strategy": "pfr", "train.epochs": 3}),
-    "timm": ("c100_bsce", {"model.backbone": "timm:test_efficientnet", "scenario.tasks": 2, "train.epochs": 2}),
+    "convnet": (
+        "c100_slmlp",
+        {"model.backbone": CONVNET, "model.depth": 2, "method.strategy": "pfr", "train.epochs": 3},
+    ),
+    "timm": ("c100_bsce", {"model.backbone": "timm:test_resnet", "scenario.tasks": 2, "train.epochs": 2}),
 }
 
 
@@ -135,6 +139,14 @@ def test_paths_are_relative_to_the_recipe_or_to_the_working_directory(tmp_path, 
     assert (recipe.method.name, recipe.method.beta) == (f"{tmp_path}/lab/derpp.py:DERpp", 2)
     assert (recipe.model.backbone, recipe.model.depth) == (f"{tmp_path}/lab/convnet.py:ConvNet", 2)
     assert "depth" not in load_recipe("../child.yaml", ["model.backbone=resnet32"]).model.model_dump()
+
+
+def test_a_run_is_evaluated_from_another_folder(train, tmp_path, monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
+    summary = train("c100_sl", {"model.backbone": "convnet.py:ConvNet", "scenario.tasks": 2})
+    monkeypatch.chdir(tmp_path)
+    main(["eval", "run"])
+    assert json.loads((tmp_path / "run" / "evaluation.json").read_text())["accuracy"] == summary["accuracy"]
 
 
 def test_a_method_in_a_module_is_the_same_method(train):

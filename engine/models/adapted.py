@@ -25,7 +25,7 @@ class BatchNorm(Norm):
             )
         self.weight, self.bias, self.momentum, self.eps = layer.weight, layer.bias, layer.momentum, layer.eps
         self.running_mean[0], self.running_var[0] = layer.running_mean, layer.running_var
-        self.drop, self.act = layer.children() if with_activation else (nn.Identity(), nn.Identity())
+        self.drop, self.act = (layer.get_submodule(n) if with_activation else nn.Identity() for n in ("drop", "act"))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return self.act(self.drop(super().forward(x, per_view(len(x), 1))))
@@ -51,6 +51,6 @@ class Adapted(nn.Module):
     def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> Encoding:
         assert not ssl_rows  # only the framework has any, and it needs gates
         # A call for each view, because only the network knows which of a layer's rows belong to which image.
-        parts = images.chunk(views if self.has_batch_norm and self.training else 1)
+        parts = images.chunk(views) if self.has_batch_norm and self.training else [images]
         features = torch.cat([self.network(part) for part in parts]).float()
         return Encoding(features, [], [], features[:0])

@@ -1,16 +1,15 @@
-"""`onward keys`: every recipe key with its default and meaning, as Markdown. This writes docs/keys.md."""
+"""Every recipe key with its default and meaning, as Markdown."""
 
-import argparse
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import get_args
 
 from pydantic import BaseModel
 
-from ..methods import METHODS
-from ..methods.representation.objective import ObjectiveOptions
-from ..models.backbones import TimmOptions
-from ..recipe import MethodOptions, Model, Optimization, Recipe, Train
+from ...methods import METHODS
+from ...methods.representation.objective import ObjectiveOptions
+from ...models.backbones import TimmOptions
+from ...recipe import MethodOptions, Model, Optimization, Recipe, Train
 
 
 def rows(section: type[BaseModel], prefix: str, omit: Collection[str] = ()) -> Iterator[str]:
@@ -45,8 +44,3 @@ def page() -> str:
     return "\n\n".join(
         ["# Recipe keys", "Written by `onward keys`. A view's keys are in [views.md](views.md).", *sections]
     )
-
-
-def main(argv: Sequence[str]) -> None:
-    argparse.ArgumentParser(prog="onward keys", description="List every recipe key, as Markdown.").parse_args(argv)
-    print(page())

@@ -1,0 +1,127 @@
+"""`onward export`: a folder with a run's model, and all that is needed to use it."""
+
+import io
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from .errors import UserError
+from .files import replacing
+from .methods import build_method
+from .methods.base import Method, Plan
+from .portable import Predictor, as_onnx, backbone_weights, traced
+from .progress import log, show_messages
+from .recipe import Model, Recipe
+from .recipe_loader import override
+from .run_folder import RunFolder, Summary
+
+FORMAT = 1
+CARD, BACKBONE, PROGRAM, ONNX = "model.json", "backbone.safetensors", "model.pt2", "model.onnx"
+
+
+def export(run: str | Path, out: str | Path | None = None, task: int | None = None) -> Path:
+    """Write the model after `task`, counted from 1, or the last. Needs none of the run's data."""
+    show_messages()
+    folder = RunFolder(run)
+    summary, out = folder.summary(), Path(out).expanduser() if out else folder.path / "export"
+    task = chosen_task(folder, summary, task)
+    earlier_files = files_of_earlier_export(out)
+    recipe = saved_recipe(folder)
+    method = build_method(recipe, Plan(len(summary["class_names"]), len(summary["tasks"])))
+    load_weights(method, folder.model_path(task - 1))
+
+    predictor = Predictor(method, summary["tasks"][task - 1]["classes"])
+    card = {
+        "onward_export_format": FORMAT,
+        "task": task,
+        "output": "scores" if method.classifies else "features",
+        "classifier": predictor.classifier_name,
+        "class_names": summary["class_names"][: predictor.classes],
+        "preprocessing": preprocessing(recipe),
+        "backbone": {"loads_into": stock_architecture(recipe.model), "features": method.backbone.feature_width},
+        "recipe": folder.recipe().model_dump(mode="json"),
+    }
+    files = {BACKBONE: safetensors.torch.save(backbone_weights(method.backbone))}
+    program, serialised = traced(predictor, recipe.data.image_size), io.BytesIO()
+    torch.export.save(program, serialised)
+    files[PROGRAM] = serialised.getvalue()
+    if find_spec("onnxscript"):
+        files[ONNX] = as_onnx(program, str(card["output"]))
+    else:
+        log.warning("For %s too, install Onward with its [onnx] extra.", ONNX)
+
+    for name in earlier_files:  # first, so that an interrupted export cannot mix two models
+        (out / name).unlink(missing_ok=True)
+    for name, content in {CARD: json.dumps(card | {"files": [*files]}, indent=2).encode(), **files}.items():
+        with replacing(out / name) as file:
+            file.write(content)
+    log.info("Wrote %s and %s to %s", ", ".join(files), CARD, out)
+    return out
+
+
+def chosen_task(folder: RunFolder, summary: Summary, task: int | None) -> int:
+    done = len(summary["tasks"])
+    if task is None and not summary["finished"]:
+        raise UserError(f"the run in {folder.path} has not finished: run its command again first, or give --task")
+    if task is not None and not 1 <= task <= done:
+        raise UserError(f"there is no model for --task {task}: {folder.path} has finished {done} tasks, counted from 1")
+    return task or done
+
+
+def files_of_earlier_export(out: Path) -> set[str]:
+    """Which may be replaced. Nothing else is."""
+    try:
+        card = json.loads((out / CARD).read_bytes())
+        ours = {CARD, *card["files"]} if card["onward_export_format"] == FORMAT else set()
+    except (OSError, ValueError, LookupError, TypeError):
+        ours = set()
+    if out.is_file():
+        raise UserError(f"{out} is a file: give a folder to --out")
+    if foreign := [name for name in (CARD, BACKBONE, PROGRAM, ONNX) if name not in ours and (out / name).exists()]:
+        raise UserError(f"{out / foreign[0]} was not written by `onward export`: move it, or choose another --out")
+    return ours & {BACKBONE, PROGRAM, ONNX}
+
+
+def saved_recipe(folder: RunFolder) -> Recipe:
+    trained = folder.recipe()
+    recipe = override(trained, {"model.pretrained": False} if hasattr(trained.model, "pretrained") else {})
+    if recipe.code_digest != trained.code_digest:
+        log.warning("The code of the method or backbone has been edited since this run. Exporting with today's.")
+    return recipe
+
+
+def load_weights(method: Method, path: Path) -> None:
+    try:
+        saved = safetensors.torch.load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot read the saved model {path}: {error}") from None
+    for name, tensor in method.weights().items():
+        if name not in saved or saved[name].shape != tensor.shape:
+            raise UserError(f"{path} does not fit its recipe at `{name}`: restore the recipe and code that trained it")
+        tensor.copy_(saved[name])
+
+
+def preprocessing(recipe: Recipe) -> dict[str, Any]:
+    view, data = recipe.test_view, recipe.data
+    if view.crop != "center" or any((view.flip, view.jitter, view.grayscale, view.blur, view.solarize)):
+        raise UserError("this run's views.test augments its images, and an export can describe only a central crop")
+    return {
+        "resize": round(data.image_size / view.center_fraction),
+        "interpolation": view.interpolation,
+        "crop": data.image_size,
+        "mean": data.mean,
+        "std": data.std,
+    }
+
+
+def stock_architecture(model: Model) -> str | None:
+    """What computes the same features from these weights, once its classifier is taken off."""
+    if model.is_foreign:
+        return model.backbone
+    as_published = (model.width, model.stem, model.omit_relu, model.gates) == (64, "imagenet", "none", "none")
+    return f"torchvision:{model.backbone}" if as_published and model.backbone != "resnet32" else None

@@ -1,0 +1,18 @@
+"""`onward export RUN`: write a run's model for use without Onward."""
+
+import argparse
+from collections.abc import Sequence
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="onward export",
+        description="Write a run's backbone as safetensors, and its whole model for torch.export and ONNX.",
+    )
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("--out", metavar="FOLDER", help="where to write (default: RUN/export)")
+    parser.add_argument("--task", type=int, metavar="N", help="the model after task N, from 1 (default: the last)")
+    args = parser.parse_args(argv)
+    from ..exporting import export
+
+    export(args.run, args.out, args.task)
