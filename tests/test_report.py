@@ -165,13 +165,17 @@ def test_unfinished_runs_are_marked_and_never_averaged(write, tmp_path):
     "labels",
     [
         {"c100_bsce": "bsce", "c100_bsce_ours": "bsce + framework", "c100_podnet": "podnet"},
-        {"c100_il scenario.increment=5": "il scenario.increment=5", "c100_ucir": "ucir scenario.increment=10"},
-        {"c100_il train.epochs=20": "il train.epochs=20", "c100_il": "il train.epochs=160", "c100_ucir": "ucir"},
+        {"c100_il scenario.increment=5": "il increment=5", "c100_ucir": "ucir increment=10"},
+        {"c100_il train.epochs=20": "il epochs=20", "c100_il": "il epochs=160", "c100_ucir": "ucir"},
+        {
+            "c100_il_ours": "il + framework framework.view=strong",
+            "c100_il_ours framework.view=weak": "il + framework framework.view=weak",
+        },
         {
             "c100_il": "il",
-            "c100_il model.gates=se": "il model.gates=se",
-            "c100_il scenario.tasks=2": "il scenario.tasks=2",
-            "c100_il train.lr=1": "il train.lr=1",
+            "c100_il model.gates=se": "il gates=se",
+            "c100_il scenario.tasks=2": "il tasks=2",
+            "c100_il train.lr=1": "il lr=1",
         },
     ],
 )
@@ -186,7 +190,7 @@ def test_labels_say_what_tells_groups_apart(write, labels):
 def test_numbers_in_labels_sort_by_value(write):
     for epochs in 100, 20, 3:
         write(f"runs/{epochs}", f"c100_il train.epochs={epochs}")
-    assert list(rows()) == ["il train.epochs=3", "il train.epochs=20", "il train.epochs=100"]
+    assert list(rows()) == ["il epochs=3", "il epochs=20", "il epochs=100"]
 
 
 @pytest.mark.parametrize(
@@ -335,7 +339,7 @@ def test_names_stay_text_in_every_format(capsys, awkward_report):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles(awkward_report):
-    document = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{report.tex}\end{document}"
+    document = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{report.tex}\end{document}"
     command = ["pdflatex", "-halt-on-error", "-jobname=paper", document]
     done = subprocess.run(command, cwd=awkward_report, stdin=subprocess.DEVNULL, capture_output=True)
     assert done.returncode == 0, done.stdout

@@ -16,8 +16,9 @@ def main(argv: Sequence[str]) -> None:
     where.add_argument("--out", default="report", metavar="FOLDER", help="where the files go (default: report)")
     where.add_argument("--no-files", action="store_true", help="only print the table")
     args = parser.parse_intermixed_args(argv)
-    from .formats import as_text, printable
+    from .formats import as_text
     from .table import tabulate
+    from .text import printable
 
     table = tabulate(args.runs)
     print(as_text(table), end="", flush=True)

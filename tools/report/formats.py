@@ -4,9 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable
-from unicodedata import combining, east_asian_width
 
 from .table import METRICS, TEXT_COLUMNS, Table
+from .text import printable, width
 
 LATEX = {
     **{special: "\\" + special for special in "#$%&_{}"},
@@ -21,15 +21,6 @@ LATEX = {
     '"': r"\texttt{\char34}",
     "±": r"$\pm$",
 }
-
-
-def printable(text: str) -> str:
-    """Control characters, line breaks and undecodable bytes are spelt out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def width(text: str) -> int:
-    return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in text)
 
 
 def aligned(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
@@ -64,8 +55,10 @@ def as_latex(table: Table) -> str:
     headings, *rows = (" & ".join(line) + r" \\" for line in aligned(table, escape))
     columns = "l" * TEXT_COLUMNS + "r" * len(table.columns)
     tabular = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", headings, r"\midrule", *rows, r"\bottomrule"]
-    notes = [rf"\par{{\footnotesize {escape(note)}}}" for note in table.notes]
-    return "\n".join([r"% Needs \usepackage{booktabs}.", *tabular, r"\end{tabular}", *notes, ""])
+    notes = [rf"{{\footnotesize\noindent {escape(note)}\par}}" for note in table.notes]
+    shrink_to_fit = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    lines = [r"% Needs \usepackage{booktabs,graphicx}.", shrink_to_fit, *tabular, r"\end{tabular}}\par\smallskip"]
+    return "\n".join([*lines, *notes, ""])
 
 
 def groups_as_csv(table: Table) -> str:

@@ -37,7 +37,14 @@ def varying_keys(groups: list[Group]) -> list[str]:
     return [key for key in keys if len({as_typed(group.keys.get(key)) for group in groups}) > 1]
 
 
-def differences(groups: list[Group], keys: list[str]) -> dict[Group, list[str]]:
+def short_names(groups: list[Group]) -> dict[str, str]:
+    """Each key without its section, unless another would then read the same."""
+    short = {key: key.split(".", 1)[-1] for group in groups for key in group.keys}
+    uses = Counter(short.values())
+    return {key: name if uses[name] == 1 else key for key, name in short.items()}
+
+
+def differences(groups: list[Group], keys: list[str], names: dict[str, str]) -> dict[Group, list[str]]:
     """One value of each key goes unsaid: among several keys the one that most groups have, and otherwise null."""
     words: dict[Group, list[str]] = {group: [] for group in groups}
     for key in keys:
@@ -46,21 +53,21 @@ def differences(groups: list[Group], keys: list[str]) -> dict[Group, list[str]]:
         unsaid = commonest if len(keys) > 1 and 2 * count > len(groups) else "null"
         for group, value in values.items():
             if value != unsaid:
-                words[group].append(f"{key}={value}")
+                words[group].append(f"{names[key]}={value}")
     return words
 
 
 def label_groups(groups: list[Group]) -> dict[Group, str]:
     """The method; the data and the scenario, if there are several; and the keys in which its variants differ."""
-    data = data_names(groups)
+    data, names = data_names(groups), short_names(groups)
     words = {group: [method_name(group)] for group in groups}
     on_each_data = partition(groups, data.get)
     for same_data in on_each_data:
         scenario_keys = [key for key in varying_keys(same_data) if key.startswith("scenario.")]
-        for group, scenario in differences(same_data, scenario_keys).items():
+        for group, scenario in differences(same_data, scenario_keys, names).items():
             words[group] += [f"on {data[group]}", *scenario] if len(on_each_data) > 1 else scenario
         for variants in partition(same_data, method_name):
             other_keys = [key for key in varying_keys(variants) if key not in scenario_keys]
-            for group, variant in differences(variants, other_keys).items():
+            for group, variant in differences(variants, other_keys, names).items():
                 words[group] += variant
     return {group: " ".join(words[group]) for group in groups}

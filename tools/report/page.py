@@ -9,10 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from .charts import COLOURS, Kind, draw
 from .curves import accuracy_matrix, cka_matrices, mean_curves, mean_matrix
-from .formats import printable
 from .labels import data_names, partition, varying_keys
 from .runs import as_typed
 from .table import TEXT_COLUMNS, Row, Table
+from .text import printable
 
 KINDS = {
     "accuracy": Kind("Accuracy", "after each task, %"),

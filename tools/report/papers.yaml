@@ -133,7 +133,7 @@ tables:
       c100_barlow method.strategy=cassle: 58.6
       in100_barlow method.strategy=cassle: 64.9
 
-  - source: Marczak et al. (2024), probably at their scripts' learning rate of 0.015
+  - source: Marczak et al. (2024), whose SL probably had their scripts' learning rate of 0.015
     second_hand: true
     metric: best_knn_last
     figures:

@@ -15,6 +15,7 @@ from ruamel.yaml import YAML, YAMLError
 from ...errors import UserError
 from .records import FREE_KEYS, flatten, read_summary
 from .schema import Analyses, Summary
+from .text import printable
 
 Keys = dict[str, Any]
 
@@ -64,7 +65,7 @@ def read_runs(arguments: Sequence[str], problems: list[str]) -> list[Run]:
                 raise
             problems.append(f"Left out: {error}.")
     if not runs:
-        raise UserError("\n".join(["no run could be read", *problems]))
+        raise UserError("\n".join(["no run could be read", *map(printable, problems)]))
     return runs
 
 
