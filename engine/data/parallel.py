@@ -61,11 +61,12 @@ def map_on_cores(function: Callable[[int], T], items: Sequence[int], title: str,
 
 def _map(function: Callable[[int], T], items: Sequence[int]) -> Iterator[T]:
     # The first items run here. A small job then needs no fork, and a large one learns how many items make a chunk.
-    done, deadline = 0, time.perf_counter() + PROBE_SECONDS
+    yield from map(function, items[:1])  # off the clock: it pays for lazy imports, such as Pillow's plug-ins
+    done, deadline = 1, time.perf_counter() + PROBE_SECONDS
     while done < len(items) and (cores() == 1 or time.perf_counter() < deadline):
         yield function(items[done])
         done += 1
-    if done == len(items):
+    if done >= len(items):
         return
     chunk = max(1, round(done * CHUNK_SECONDS / PROBE_SECONDS))
     loader: DataLoader = DataLoader(

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -85,6 +86,24 @@ def test_workers_give_the_same_bytes_and_leave_the_global_seed_alone(folder, tmp
     assert contents(tmp_path / "shards", "*.beton") == contents(clean_shards, "*.beton")
     assert_standard(open_dataset(folder))
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_slow_first_item_does_not_make_the_chunks_small(monkeypatch):
+    now, chunks = [0.0], []
+
+    def work(item):
+        now[0] += 0.001 if item else 10  # the first loads Pillow's plug-ins
+        return item
+
+    def loader(items, batch_size, **_):
+        chunks.append(batch_size)
+        return [items]
+
+    monkeypatch.setattr(parallel, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(parallel, "DataLoader", loader)
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    assert list(parallel.map_on_cores(work, range(1000), "test")) == list(range(1000))
+    assert chunks == [pytest.approx(parallel.CHUNK_SECONDS / 0.001, abs=1)]
 
 
 def test_converting_again_changes_nothing(folder):
