@@ -21,7 +21,7 @@ SPLIT_SEED = 0
 HEADINGS = {"class", "classes", "classname", "label", "labels", "name", "category", "wnid", "synset"}
 
 
-def assemble(listing: Listing[SplitT], classes: str | int | None) -> Dataset[SplitT]:
+def assemble(listing: Listing[SplitT], classes: str | Path | int | None) -> Dataset[SplitT]:
     names = choose_classes(listing.class_names, classes)
     chosen = {name: label for label, name in enumerate(names)}
     new_labels = np.array([chosen.get(name, -1) for name in listing.class_names], np.int64)
@@ -42,12 +42,13 @@ def assemble(listing: Listing[SplitT], classes: str | int | None) -> Dataset[Spl
     return Dataset(names, train, test, provenance)
 
 
-def choose_classes(present: list[str], classes: str | int | None) -> list[str]:
+def choose_classes(present: list[str], classes: str | Path | int | None) -> list[str]:
     if not present:
         raise UserError("The data has no labelled images.")
     if classes is None:
         return present
-    if isinstance(classes, int) or classes.removeprefix("-").isdecimal():
+    classes = str(classes)
+    if classes.removeprefix("-").isdecimal():
         if not 1 <= int(classes) <= len(present):
             raise UserError(f"Cannot take the first {classes} classes: the data has {len(present)}.")
         return present[: int(classes)]

@@ -26,7 +26,7 @@ def convert(
     *,
     test: Indexable | None = None,
     class_names: Sequence[str] | None = None,
-    classes: str | int | None = None,
+    classes: str | Path | int | None = None,
     encoding: Encoding = DEFAULT_ENCODING,
     skip_bad: bool = False,
     overwrite: bool = False,

@@ -17,7 +17,7 @@ from .sources.manifest import MANIFEST_SUFFIXES, list_manifest
 from .sources.parquet import find_parquet, list_parquet
 
 
-def open_dataset(root: str | Path, classes: str | int | None = None) -> Dataset:
+def open_dataset(root: str | Path, classes: str | Path | int | None = None) -> Dataset:
     """List a data set's samples, without decoding any.
 
     `root` is a shard folder, an image folder, a Parquet folder or file, a CSV manifest, or one of `digits`,

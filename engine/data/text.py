@@ -24,8 +24,9 @@ def heading(cell: str) -> str:
 
 
 def split_word(name: str) -> str | None:
-    """The word by which a name such as `Train` or `val-00000-of-00002` refers to a split. `train_test` names none."""
-    found = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if word in TRAIN_WORDS + TEST_WORDS]
+    """The word by which a name such as `TrainSet` or `val-00000-of-00002` names a split. `train_test` names none."""
+    words = (re.sub("(dataset|set|data|images)$", "", word) for word in re.findall(r"[^\W\d_]+", name.lower()))
+    found = [word for word in words if word in TRAIN_WORDS + TEST_WORDS]
     return found[0] if len({word in TRAIN_WORDS for word in found}) == 1 else None
 
 

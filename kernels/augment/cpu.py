@@ -27,7 +27,7 @@ def render_into(out: Tensor, pool: Pool, rows: Tensor, parameters: Tensor, affin
     def work(thread: int) -> None:
         _render_share(*arrays, np.array(affine, dtype=np.float32), thread, threads)
 
-    # Python's threads, because numba's own pool makes a later fork unsafe, and FFCV's writer forks.
+    # Python's threads, because numba's own pool makes a later fork unsafe, and reading images forks.
     with ThreadPoolExecutor(threads) as executor:
         others = [executor.submit(work, thread) for thread in range(1, threads)]
         work(0)

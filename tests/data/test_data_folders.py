@@ -33,6 +33,7 @@ def test_a_clean_folder(folder):
         {"train": "Train", "val": "Validation"},
         {"train": "training", "val": "test"},
         {"train": "seg_train", "val": "seg_test"},
+        {"train": "TrainingSet", "val": "testset"},
         {"name": "{}.PNG"},
         {"name": "{}.jpg"},
         {"name": "{}"},
@@ -128,6 +129,8 @@ def empty(folder):
             lambda root: (root / "val/ant/9.png").symlink_to(root / "train/ant/0.png"),
             "val/ant/9.png is train/ant/0.png",
         ),
+        (lambda root: (root / "val/bee/9.png").hardlink_to(root / "train/bee/0.png"), "9.png is train/bee/0.png"),
+        (lambda root: save(root / "train/ant/test/0.png", picture(0)), "holds 'test'"),
     ],
 )
 def test_a_faulty_folder_is_refused(folder, spoil, message):
@@ -139,6 +142,19 @@ def test_a_faulty_folder_is_refused(folder, spoil, message):
 def test_splits_inside_a_class_are_not_mixed(folder):
     with pytest.raises(UserError, match="images is in the place of a class"):
         open_dataset(folder.parent)
+
+
+def test_a_file_under_two_names_cannot_fall_into_both_halves_of_a_made_split(tmp_path):
+    write_folder(tmp_path, val=None)
+    (tmp_path / "train/ant/favourite.png").symlink_to("0.png")
+    with pytest.raises(UserError, match=r"train/ant/favourite\.png is train/ant/0\.png"):
+        open_dataset(tmp_path)
+
+
+def test_folders_beside_the_splits_are_not_dropped_in_silence(folder, caplog):
+    write_folder(folder, train="train_extra", val=None)
+    assert_standard(open_dataset(folder))
+    assert "train_extra" in caplog.text
 
 
 def test_a_class_too_small_to_split_is_named(tmp_path):
@@ -210,6 +226,7 @@ def test_the_devkits_ids_are_not_positions_among_the_sorted_classes(tmp_path):
         (None, "no label file"),
         ("ant\nbee\n", "has 2 labels, but .* has 6 images"),
         ("ILSVRC2012_val_00000000.JPEG 0\n", "no class for 5 images"),
+        ("".join(f"ILSVRC2012_val_{n % 6:08}.JPEG {CLASSES[n // 3]}\n" for n in range(7)), "both 'ant' and 'cat'"),
         ("".join(f"ILSVRC2012_val_{n:08}.JPEG {n % 3 + 1}\n" for n in range(6)), "not positions 0 to 2"),
     ],
 )
@@ -218,4 +235,31 @@ def test_a_flat_validation_folder_is_never_labelled_by_guessing(tmp_path, labels
     if labels:
         (tmp_path / "val.txt").write_text(labels)
     with pytest.raises(UserError, match=message):
+        open_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "ending"),
+    [
+        (["0.jpg", "1.jpg", "0.png", "1.png", "2.jpg", "2.png"], ""),
+        ([f"cat.{n}.png" for n in range(6)], ".png"),
+    ],
+    ids=["same stem", "dots and no extension"],
+)
+def test_a_label_file_tells_similar_names_apart(tmp_path, names, ending):
+    write_folder(tmp_path, val=None)
+    lines = []
+    for name, (label, _, array) in zip(names, samples("val"), strict=True):
+        save(tmp_path / "val" / name, array)
+        lines.append(f"{name.removesuffix(ending)},{CLASSES[label]}\n")
+    (tmp_path / "val.csv").write_text("".join(lines))
+    assert_standard(open_dataset(tmp_path))
+
+
+def test_one_class_a_line_is_refused_if_the_order_of_names_is_in_doubt(tmp_path):
+    write_folder(tmp_path, val=None)
+    for number, (*_, array) in enumerate(samples("val"), start=7):
+        save(tmp_path / f"val/{number}.png", array)
+    (tmp_path / "val.txt").write_text("ant\nant\nbee\nbee\ncat\ncat\n")
+    with pytest.raises(UserError, match="name each image"):
         open_dataset(tmp_path)

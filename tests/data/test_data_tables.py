@@ -3,6 +3,8 @@
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from data_helpers import (
     CLASSES,
@@ -63,13 +65,23 @@ def test_a_manifest_of_absolute_paths_and_no_splits(folder, tmp_path):
         (MANIFEST + "gone.png,ant,train\n", r"gone\.png: missing"),
         (MANIFEST.replace(",train\n", ",test\n"), "no training images"),
         (MANIFEST + "\udce9.png,ant,train\n", "not UTF-8"),
+        (MANIFEST.replace("split", "Usage"), "column 'Usage'"),
+        (MANIFEST.replace("split", "is_valid").replace(",val\n", ",1\n").replace(",train\n", ",0\n"), "'is_valid'"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_faulty_manifest_is_refused(folder, text, message):
     (folder / "list.csv").write_bytes(text.encode(errors="surrogateescape"))
     with pytest.raises(UserError, match=message):
         open_dataset(folder / "list.csv").verify()
+
+
+def test_classes_called_train_and_test_are_not_a_column_of_splits(folder):
+    rows = [
+        f"train/{name}/{number}.png,{label}" for name, label in (("ant", "test"), ("bee", "train")) for number in "01"
+    ]
+    (folder / "list.csv").write_text("\n".join(["path,label", *rows]))
+    assert open_dataset(folder / "list.csv").class_names == ["test", "train"]
 
 
 def test_a_manifest_may_spell_accents_otherwise_than_the_disk(tmp_path):
@@ -90,7 +102,7 @@ def test_a_manifest_may_spell_accents_otherwise_than_the_disk(tmp_path):
 )
 def test_a_class_list_gives_the_labels_its_order(folder, tmp_path, text):
     (tmp_path / "classes.txt").write_bytes(text.encode())
-    dataset = open_dataset(folder, str(tmp_path / "classes.txt"))
+    dataset = open_dataset(folder, tmp_path / "classes.txt")
     assert dataset.class_names == ["cat", "ant"]
     assert dataset.test.labels.tolist() == [0, 0, 1, 1]
     arrays = [array for *_, array in samples("val")]
@@ -144,6 +156,7 @@ def interleaved(split):
     "files",
     [
         ("train.parquet", None, "test.parquet"),
+        ("trainset.parquet", None, "testset.parquet"),
         ("data/train-00000-of-00002.parquet", "data/train-00001-of-00002.parquet", "data/validation-00000.parquet"),
         ("default/train/0000.parquet", "default/train/0001.parquet", "default/test/0000.parquet"),
     ],
@@ -179,6 +192,23 @@ def test_a_test_split_with_withheld_labels_is_not_used(tmp_path):
     write_parquet(tmp_path / "train.parquet", samples("train"))
     write_parquet(tmp_path / "test.parquet", [(-1, array) for *_, array in samples("val")])
     assert open_dataset(tmp_path).provenance["test_split"]["made"]
+
+
+def test_a_test_split_with_no_label_column_is_not_used(tmp_path):
+    for split in ("train", "val"):
+        write_parquet(tmp_path / f"{split}.parquet", samples(split))
+    pq.write_table(pq.read_table(tmp_path / "val.parquet", columns=["image"]), tmp_path / "test.parquet")
+    assert_standard(open_dataset(tmp_path))
+
+
+def test_rows_marked_as_test_are_not_trained_on(tmp_path):
+    write_parquet(file := tmp_path / "all.parquet", samples("train") + samples("val"))
+    table = pq.read_table(file)
+    pq.write_table(table.append_column("Split", pa.array(["train"] * 18)), file)
+    assert len(open_dataset(file).train) == 15
+    pq.write_table(table.append_column("Split", pa.array(["train"] * 12 + ["test"] * 6)), file)
+    with pytest.raises(UserError, match="'test' in its column `Split`"):
+        open_dataset(file)
 
 
 def test_a_file_that_names_two_splits_is_not_trained_on(tmp_path, caplog):

@@ -70,15 +70,19 @@ class Files(Source):
 
     @cached_property
     def status(self) -> np.ndarray:
-        """Each file's size, modification time and inode; zeros for a missing one, which `open` reports."""
-        status = np.zeros(len(self.paths), [("bytes", "i8"), ("modified", "i8"), ("inode", "u8")])
+        """What `stat` says of each file; zeros for a missing one, which `open` reports."""
+        status = np.zeros(len(self.paths), [("inode", "u8"), ("device", "u8"), ("bytes", "i8"), ("modified", "i8")])
         for key, path in enumerate(self.paths):
             try:
                 found = os.stat(path)  # noqa: PTH116 (a Path for each of a million files takes seconds)
             except OSError:
                 continue
-            status[key] = found.st_size, found.st_mtime_ns, found.st_ino
+            status[key] = found.st_ino, found.st_dev, found.st_size, found.st_mtime_ns
         return status
+
+    def identities(self) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """The key of each file that exists, with a value that all symbolic and hard links to it share."""
+        return ((key, self.status[key].item()) for key in np.flatnonzero(self.status["inode"]).tolist())
 
     def name(self, key: int) -> str:
         return tidy(self.paths[key].removeprefix(self.prefix))
@@ -109,6 +113,7 @@ def list_files(
 
     train_files, train_split = split(train)
     if test is None:
+        refuse_repeats(train_files)
         return Listing(names, train_split, None, provenance)
     test_files, test_split = split(test)
     refuse_overlap(train_files, test_files)
@@ -116,10 +121,17 @@ def list_files(
 
 
 def refuse_overlap(train: Files, test: Files) -> None:
-    def suspects(files: Files, others: Files) -> dict[str, int]:
-        keys = np.flatnonzero(np.isin(files.status["inode"], others.status["inode"])).tolist()
-        return {os.path.realpath(files.paths[key]): key for key in keys}
-
-    trained, tested = suspects(train, test), suspects(test, train)
-    if both := [f"{test.name(key)} is {train.name(trained[path])}" for path, key in tested.items() if path in trained]:
+    tested = {identity: key for key, identity in test.identities()}
+    pairs = ((tested[identity], key) for key, identity in train.identities() if identity in tested)
+    if both := [f"{test.name(test_key)} is {train.name(train_key)}" for test_key, train_key in pairs]:
         raise UserError(f"{len(both)} test images are also training images. Keep each in one split:{bullets(both)}")
+
+
+def refuse_repeats(files: Files) -> None:
+    first: dict[tuple[int, ...], int] = {}
+    pairs = ((key, first.setdefault(identity, key)) for key, identity in files.identities())
+    if repeats := [f"{files.name(key)} is {files.name(earlier)}" for key, earlier in pairs if key != earlier]:
+        raise UserError(
+            f"{len(repeats)} images are links to others, so a test split made of them could hold training images. "
+            f"Remove the links, or add a test split:{bullets(repeats)}"
+        )

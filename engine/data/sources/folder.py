@@ -37,6 +37,9 @@ def list_folder(root: Path) -> Listing[SourceSplit]:
             test = label_flat_folder(test_folder, images_below(test_folder, ignored), sorted(train))
         else:
             test = read_classes(test_folder, ignored)
+    unused = [folder.name for folder in folders if folder != train_folder and split_word(folder.name) not in TEST_WORDS]
+    if train_folder != root and unused:
+        logger.warning(f"Training on {train_folder}, and leaving out the folders beside it:{bullets(unused)}")
     if ignored:
         logger.warning(f"Ignoring {len(ignored)} files that are not images, such as {ignored[0]}.")
     return list_files(root, train, test, provenance)
@@ -81,7 +84,7 @@ def read_classes(folder: Path, ignored: list[str]) -> dict[str, list[str]]:
     classes: dict[str, list[str]] = defaultdict(list)
     for class_folder in subfolders(folder):
         # Taking all that is below it for one class would mix test images into training.
-        if nested := [inner for inner in subfolders(class_folder) if inner.name.lower() in TRAIN_WORDS]:
+        if nested := [inner for inner in subfolders(class_folder) if inner.name.lower() in TRAIN_WORDS + TEST_WORDS]:
             raise UserError(f"{class_folder} is in the place of a class, but holds '{nested[0].name}'. {LAYOUT}")
         classes[tidy(class_folder.name)] += images_below(class_folder, ignored)
     loose = [path for path in folder.iterdir() if has_image_suffix(path.name) and not path.name.startswith(".")]

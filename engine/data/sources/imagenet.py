@@ -45,6 +45,11 @@ def label_flat_folder(folder: Path, images: list[str], train_classes: list[str])
     if set(lines) & set(train_classes):
         if len(lines) != len(images):
             raise UserError(f"{file} has {len(lines)} labels, but {folder} has {len(images)} images.")
+        if images != sorted(images, key=numbers_by_value):
+            raise UserError(
+                f"{file} has only classes, and the order of the images in {folder} is in doubt: as text, 10 comes "
+                "before 2. Have it name each image before its class."
+            )
         labels = lines
     else:
         labels = labels_by_name(file, lines, images, train_classes)
@@ -52,6 +57,10 @@ def label_flat_folder(folder: Path, images: list[str], train_classes: list[str])
     for image, label in zip(images, labels, strict=True):
         classes[label].append(image)
     return dict(classes)
+
+
+def numbers_by_value(path: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), tidy(path))
 
 
 def devkit_classes(file: Path, ids: list[str]) -> list[str]:
@@ -71,15 +80,22 @@ def devkit_classes(file: Path, ids: list[str]) -> list[str]:
 def labels_by_name(file: Path, lines: list[str], images: list[str], train_classes: list[str]) -> list[str]:
     """Read lines of an image's name, with or without its extension, then its class, then anything."""
     known = set(train_classes)
-    label_of = {}
+    by_name, by_stem = defaultdict(set), defaultdict(set)
     for line in lines:
         cells = [cell.strip(' "') for cell in re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else " +", line)]
         if len(cells) > 1 and cells[1]:
-            label_of[Path(cells[0]).stem] = cells[1] if cells[1] in known else cells[1].split()[0]
-    stems = [tidy(Path(image).stem) for image in images]
-    if unlabelled := [image for image, stem in zip(images, stems, strict=True) if stem not in label_of]:
+            path, label = Path(cells[0]), cells[1] if cells[1] in known else cells[1].split()[0]
+            by_name[path.name].add(label)
+            by_stem[path.stem].add(label)
+    given = {}
+    for image in images:
+        path = Path(tidy(image))
+        given[image] = sorted(by_name[path.name] or by_name[path.stem] or by_stem[path.stem])
+    if unlabelled := [image for image, found in given.items() if not found]:
         raise UserError(f"{file} gives no class for {len(unlabelled)} images:{bullets(unlabelled)}")
-    labels = [label_of[stem] for stem in stems]
+    if doubled := [f"{image} is both '{found[0]}' and '{found[1]}'" for image, found in given.items() if found[1:]]:
+        raise UserError(f"{file} gives several classes for {len(doubled)} images. Keep one:{bullets(doubled)}")
+    labels = [label for (label,) in given.values()]
     if set(labels) <= known or not all(label.isdecimal() for label in labels):
         return labels
     if set(map(int, labels)) != set(range(len(train_classes))):

@@ -4,13 +4,14 @@ import csv
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from ...errors import UserError
 from ..dataset import Listing
 from ..decoding import SourceSplit
-from ..text import TRAIN_WORDS, bullets, heading, read_lines, split_word, tidy
+from ..text import TEST_WORDS, TRAIN_WORDS, bullets, heading, read_lines, split_word, tidy
 from .files import list_files, preferred_test
 
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -65,7 +66,10 @@ def read_rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
     try:
         header_line, delimiter, header = find_header(file, lines)
         columns = find_columns(header)
-        reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True)
+        read = partial(csv.reader, lines[header_line:], delimiter=delimiter, skipinitialspace=True)
+        if "split" not in columns:
+            refuse_unread_splits(file, header, read(), columns.values())
+        reader = read()
         for cells in reader:
             line = header_line + reader.line_num
             cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
@@ -75,6 +79,17 @@ def read_rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
                 yield line, {column: cells[position] for column, position in columns.items()}
     except csv.Error as error:
         raise UserError(f"{file} is not valid CSV: {error}.") from None
+
+
+def refuse_unread_splits(file: Path, header: list[str], rows: Iterable[list[str]], used: Collection[int]) -> None:
+    """If the splits stood under another heading, the test rows would be trained on."""
+    suspects = {position for position, name in enumerate(header) if split_word(name)}  # such as `is_valid`
+    suspects |= {position for row in rows for position, cell in enumerate(row) if cell.strip().lower() in TEST_WORDS}
+    if unread := [name for position, name in enumerate(header) if position in suspects and position not in used]:
+        raise UserError(
+            f"The column '{unread[0]}' of {file} seems to give each row's split. Call it `split`, with the values "
+            "train and test, or remove it."
+        )
 
 
 def find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:

@@ -6,9 +6,11 @@ import logging
 import os
 import tempfile
 import weakref
-from collections import defaultdict
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +21,7 @@ from PIL import Image
 from ...errors import UserError
 from ..dataset import Listing, digest
 from ..decoding import Source, SourceSplit
-from ..text import TRAIN_WORDS, bullets, split_word, tidy
+from ..text import TEST_WORDS, TRAIN_WORDS, bullets, split_word, tidy
 from .files import entries, preferred_test, sample_contents, subfolders
 
 logger = logging.getLogger("onward")
@@ -50,9 +52,12 @@ def list_parquet(root: Path, files: list[Path]) -> Listing[SourceSplit]:
     base = root if root.is_dir() else root.parent
     groups = group_by_split(base, files)
     image_column, label_column, names = read_schema(groups["train"][0])
+    for file in groups["train"]:
+        refuse_test_rows(file)
+    # Withheld labels are a missing column, or on the Hub -1.
+    groups = {split: group for split, group in groups.items() if has_labels(group[0], label_column)}
     labels = {split: [read_labels(file, label_column, names) for file in group] for split, group in groups.items()}
     values = {split: [value for column in columns for value in column] for split, columns in labels.items()}
-    # The Hub marks withheld labels with -1.
     labelled = [split for split in groups if split != "train" and any(value is not None for value in values[split])]
     test = preferred_test(labelled)
     used = ["train", test] if test else ["train"]
@@ -103,6 +108,23 @@ def reading(file: Path) -> Iterator[pq.ParquetFile]:
         raise UserError(f"{file} cannot be read as Parquet ({error}). Download or copy it again.") from None
 
 
+def has_labels(file: Path, label_column: str) -> bool:
+    """True also for labels under another usual heading, which `read_labels` reports."""
+    with reading(file) as parquet:
+        return any(name == label_column or name.lower() in LABEL_COLUMNS for name in parquet.schema_arrow.names)
+
+
+def refuse_test_rows(file: Path) -> None:
+    with reading(file) as parquet:
+        for column in (name for name in parquet.schema_arrow.names if name.lower() == "split"):
+            for value in parquet.read([column])[column].unique().to_pylist():
+                if split_word(str(value)) in TEST_WORDS:
+                    raise UserError(
+                        f"All rows of {file} would be trained on, but some have '{value}' in its column `{column}`. "
+                        "Save each split to its own file, as train.parquet and test.parquet."
+                    )
+
+
 def read_schema(file: Path) -> tuple[str, str, list[str] | None]:
     """The image column, the label column, and the class names if the file declares them."""
     with reading(file) as parquet:
@@ -121,10 +143,8 @@ def read_schema(file: Path) -> tuple[str, str, list[str] | None]:
     if names is not None:
         names = [tidy(name) for name in names]
         # ImageNet has two classes called "crane". They must not become one.
-        repeated = {
-            name for name, following in zip(sorted(names), sorted(names)[1:], strict=False) if name == following
-        }
-        names = [f"{name} ({label})" if name in repeated else name for label, name in enumerate(names)]
+        counts = Counter(names)
+        names = [f"{name} ({label})" if counts[name] > 1 else name for label, name in enumerate(names)]
     return images[0], labels[0], names
 
 
@@ -140,13 +160,14 @@ def read_labels(file: Path, column: str, train_names: list[str] | None) -> list[
     if own_column != column or (names and set(names) - set(train_names or ())):
         raise UserError(f"{file} has other label columns or class names than the first training file.")
     names = names or train_names
+    known = set(names or ())
     with reading(file) as parquet:
         values = parquet.read([column])[column].to_pylist()
 
     def meaning(value: object) -> str | int | None:
         if value is None or value == -1:
             return None
-        if isinstance(value, str) and (names is None or tidy(value) in names):
+        if isinstance(value, str) and (names is None or tidy(value) in known):
             return tidy(value)
         if isinstance(value, int) and (names is None or 0 <= value < len(names)):
             return names[value] if names else value
@@ -159,14 +180,15 @@ class Rows(Source):
     """Parquet can only be read in order, so the chosen images are first copied, still encoded, to a scratch file."""
 
     def __init__(self, base: Path, files: list[Path], row_counts: list[int], column: str) -> None:
-        self.base, self.files, self.column = base, files, column
-        self.first_keys = np.cumsum([0, *row_counts])
+        self.files, self.column = files, column
+        self.file_names = [tidy(str(file.relative_to(base))) for file in files]
+        self.first_keys = [0, *accumulate(row_counts)]
         self.spans = np.full((self.first_keys[-1], 2), -1, np.int64)  # length and offset in the scratch file
         self.scratch: io.BufferedRandom | None = None
 
     def name(self, key: int) -> str:
-        file = np.searchsorted(self.first_keys, key, side="right") - 1
-        return f"{tidy(str(self.files[file].relative_to(self.base)))} row {key - self.first_keys[file]}"
+        file = bisect_right(self.first_keys, key) - 1
+        return f"{self.file_names[file]} row {key - self.first_keys[file]}"
 
     def prepare(self, keys: np.ndarray, scratch: Path | None = None) -> None:
         wanted = np.zeros(len(self.spans), bool)
