@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CORES := $(shell nproc)
-SYSTEM_PACKAGES := g++ pkg-config libopencv-dev libturbojpeg0-dev python3-dev python3-venv
+SYSTEM_PACKAGES := g++ git pkg-config libopencv-dev libturbojpeg0-dev python3-dev python3-venv
 
 .PHONY: setup demo test test-scaling lint gpu-check
 
