@@ -24,9 +24,9 @@ from .methods.representation.strategies import Strategy
 from .progress import log
 from .recipe import Recipe
 from .recipe_loader import override
-from .run_folder import flatten
+from .run_folder import FREE_KEYS, flatten
 
-NOT_TRAINING = "out", "trackers", "data.root", "data.budget_gb", "train.checkpoint_minutes"
+NOT_TRAINING = FREE_KEYS - {"train.compile", "train.cuda_graph"}  # these two may change the last bits
 # Keys that first act after the first task's last step. Any key not named here is taken to affect it, and so is
 # every key of a method not named here.
 LATER_FOR_ALL = "memory.*", "framework.attention_*", "evaluation.linear_probe*", "evaluation.transfer", "views.probe.*"

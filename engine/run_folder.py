@@ -15,14 +15,11 @@ from torch import Tensor
 from .errors import UserError
 from .files import replacing
 from .recipe import Recipe
-from .recipe_loader import load_recipe, write_recipe
+from .recipe_loader import INCIDENTAL_KEYS, load_recipe, write_recipe
 
 FORMAT = 1
 # A run may go on with other values for these: they change its place or its speed, not the experiment.
-FREE_KEYS = {
-    *("out", "trackers", "data.root", "data.budget_gb"),
-    *("train.compile", "train.cuda_graph", "train.checkpoint_minutes"),
-}
+FREE_KEYS = {*INCIDENTAL_KEYS, "data.root"}
 
 Summary = dict[str, Any]
 

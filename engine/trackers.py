@@ -45,7 +45,9 @@ class Tracker:
 
     def __init__(self, name: str, run: Path) -> None:
         self.name, self.run, self.path = name, run, run / "trackers" / f"{name}.json"
-        self.record = json.loads(self.path.read_bytes()) if self.path.exists() else {"id": None, "epoch": 0, "task": 0}
+        self.record: dict[str, Any] = {"id": None, "epoch": 0, "task": 0}
+        if self.path.exists():
+            self.record = json.loads(self.path.read_bytes())
         self.backend: GeneralTracker
 
     def start(self, recipe: Recipe) -> None:

@@ -40,8 +40,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse_intermixed_args(argv)
     if args.sbatch and not args.slurm:
         raise UserError("--sbatch sets options for --slurm: give that too")
-    args.words += [word for word in args.seeds if "=" in word]  # `--seeds` takes all that follows it
-    args.seeds = [seed for word in args.seeds if "=" not in word for seed in re.findall(r"[^\s,\[\]]+", word)]
+    strays = [word for word in args.seeds[1:] if re.search("[a-zA-Z]", word)]  # `--seeds` takes all that follows it
+    args.words += strays
+    args.seeds = [seed for word in args.seeds if word not in strays for seed in re.findall(r"[^\s,\[\]]+", word)]
     args.names = [word for word in args.words if "=" not in word or Path(word).is_file()]
     args.overrides = [word for word in args.words if word not in args.names]
     return args

@@ -25,9 +25,9 @@ from .devices import Device
 from .forks import Forks
 from .plan import Job
 
-GPU_OUT_OF_MEMORY = 3  # an exit status
+USER_ERROR, GPU_OUT_OF_MEMORY = 2, 3  # exit statuses
 RETRY_S = 1
-LAST_WORDS_BYTES = 2000
+LAST_WORDS_BYTES = 8000
 
 
 def work(job: Job, device: Device, output: BinaryIO) -> None:
@@ -138,4 +138,6 @@ def cause_of_failure(job: Job, status: int) -> str:
         return f"ended by a signal ({signal.strsignal(-status)})"
     with job.log.open("rb") as file:
         file.seek(max(0, job.log.stat().st_size - LAST_WORDS_BYTES))
-        return file.read().decode(errors="replace").strip().rpartition("\n")[2].removeprefix("onward: ")
+        end = file.read().decode(errors="replace").strip()
+    before_cause = "\nonward: " if status in (USER_ERROR, GPU_OUT_OF_MEMORY) else "\n"  # else a traceback's last line
+    return end.rpartition(before_cause)[2]
