@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import UserError, suggestion
 from .dataset import Dataset, Listing, Split, SplitT, digest
 from .protocols import CLASS_LISTS
-from .text import SHOWN_ITEMS, bullets, heading, read_lines, tidy
+from .text import SHOWN_ITEMS, bullets, heading, read_lines, tidy, typed_path
 
 logger = logging.getLogger("onward")
 
@@ -55,7 +55,7 @@ def choose_classes(present: list[str], classes: str | Path | int | None) -> list
     known = set(present)
     if classes in CLASS_LISTS:
         names = list(CLASS_LISTS[classes])
-    elif (path := Path(classes).expanduser()).is_file():
+    elif (path := typed_path(classes)).is_file():
         names = read_class_list(path, known)
     else:
         raise UserError(

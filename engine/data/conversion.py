@@ -14,6 +14,7 @@ from .opening import list_source, names_shards, open_dataset, unreadable_as_user
 from .shards.layout import FILES, INDEX, MANIFEST, Encoding, read_manifest
 from .shards.publishing import publish, staging
 from .sources.indexable import Indexable, list_indexable
+from .text import typed_path
 
 logger = logging.getLogger("onward")
 
@@ -37,7 +38,7 @@ def convert(
     takes `test`, a second such data set, and `class_names`, the name of each label. An image is a Pillow image, a
     path, encoded bytes, a uint8 array (height, width, channels) or a uint8 tensor (channels, height, width).
     """
-    out = Path(out).expanduser().resolve()
+    out = typed_path(out).resolve()
     try:
         check_destination(out)
         from .shards.writing import write_shards  # a missing FFCV should be reported before any work

@@ -15,6 +15,7 @@ from .sources.builtin import BUILT_IN
 from .sources.folder import list_folder
 from .sources.manifest import MANIFEST_SUFFIXES, list_manifest
 from .sources.parquet import find_parquet, list_parquet
+from .text import typed_path
 
 
 def open_dataset(root: str | Path, classes: str | Path | int | None = None) -> Dataset:
@@ -24,7 +25,7 @@ def open_dataset(root: str | Path, classes: str | Path | int | None = None) -> D
     `cifar10`, `cifar100` and `svhn`. `classes` is a named list, a file, a count (the first n) or None for all.
     """
     with unreadable_as_user_error():
-        return assemble(list_shards(Path(root).expanduser()) if names_shards(root) else list_source(root), classes)
+        return assemble(list_shards(typed_path(root)) if names_shards(root) else list_source(root), classes)
 
 
 def is_built_in(root: str | Path) -> bool:
@@ -32,11 +33,11 @@ def is_built_in(root: str | Path) -> bool:
 
 
 def names_shards(root: str | Path) -> bool:
-    return not is_built_in(root) and is_shard_folder(Path(root).expanduser())
+    return not is_built_in(root) and is_shard_folder(typed_path(root))
 
 
 def list_source(root: str | Path) -> Listing[SourceSplit]:
-    path = Path(root).expanduser()
+    path = typed_path(root)
     if is_built_in(root):
         listing = BUILT_IN[str(root)]()
     elif not path.exists():

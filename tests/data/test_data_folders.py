@@ -139,6 +139,13 @@ def test_a_faulty_folder_is_refused(folder, spoil, message):
         open_dataset(folder)
 
 
+def test_a_home_folder_with_its_slash_forgotten_is_the_users_mistake(folder):
+    with pytest.raises(UserError, match="no data at '~datasets/pets'"):
+        open_dataset("~datasets/pets")
+    with pytest.raises(UserError, match="not a count, a file"):
+        open_dataset(folder, "~classes.txt")
+
+
 def test_splits_inside_a_class_are_not_mixed(folder):
     with pytest.raises(UserError, match="images is in the place of a class"):
         open_dataset(folder.parent)

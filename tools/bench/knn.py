@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from ...evaluation.knn import knn
-from .loss_timing import median_seconds, peak_bytes
+from .loss_timing import peak_bytes
+from .timing import median_seconds
 
 
 def measure(bank_rows: int, query_rows: int, width: int, device: str) -> str:
@@ -25,5 +26,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--queries", type=int, default=10_000)
     parser.add_argument("--width", type=int, default=512)
     args = parser.parse_args(argv)
+    if min(*args.bank, args.queries, args.width) < 1:
+        parser.error("--bank, --queries and --width must be at least 1")
     for rows in args.bank:
         print(measure(rows, args.queries, args.width, "cuda" if torch.cuda.is_available() else "cpu"), flush=True)

@@ -215,7 +215,7 @@ class Rows(Source):
                     cells = batch[self.column].take(rows)
                     if pa.types.is_struct(cells.type):
                         cells = cells.flatten()[cells.type.get_field_index("bytes")]
-                    for row, encoded in zip(rows, cells.to_pylist(), strict=True):
+                    for row, encoded in zip(rows.tolist(), cells.to_pylist(), strict=True):
                         yield key + row, encoded or b""
                     key += len(batch)
 
