@@ -86,6 +86,12 @@ def test_a_stopped_run_resumes_bit_for_bit_from_another_folder(train, tmp_path, 
     assert (tmp_path / "run/model.safetensors").read_bytes() == (tmp_path / "unbroken/model.safetensors").read_bytes()
 
 
+def test_streamed_replay_is_resident_replay(train, tmp_path):
+    for out, budget in ("resident", None), ("streamed", 0):
+        train(DERPP, BUFFER | {"model.backbone": CONVNET, "data.budget_gb": budget}, out)
+    assert tiny.distance(tiny.weights(tmp_path / "streamed"), tiny.weights(tmp_path / "resident")) == 0
+
+
 def train_cases(root, folder):
     for case, (name, keys) in CASES.items():
         launching.train(name, root, folder / case, keys | {"train.lr": 1e-4, "train.first_lr": None})
