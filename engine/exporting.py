@@ -18,7 +18,8 @@ from .portable import Predictor, as_onnx, backbone_weights, traced
 from .progress import log, show_messages
 from .recipe import Model, Recipe
 from .recipe_loader import override
-from .run_folder import RunFolder, Summary
+from .run_folder import RunFolder
+from .run_record import Summary
 
 FORMAT = 1
 CARD, BACKBONE, PROGRAM, ONNX = "model.json", "backbone.safetensors", "model.pt2", "model.onnx"

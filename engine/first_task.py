@@ -24,7 +24,7 @@ from .methods.representation.strategies import Strategy
 from .progress import log
 from .recipe import Recipe
 from .recipe_loader import override
-from .run_folder import FREE_KEYS, flatten
+from .run_record import FREE_KEYS, flatten
 
 NOT_TRAINING = FREE_KEYS - {"train.compile", "train.cuda_graph"}  # these two may change the last bits
 # Keys that first act after the first task's last step. Any key not named here is taken to affect it, and so is

@@ -84,7 +84,8 @@ class Trainer:
                     run(images, labels)
                     done += 1
                     progress.update(options.batch_size)
-                upcoming = batches(epoch + 1)  # while the device is still at work
+                if epoch + 1 < options.epochs:
+                    upcoming = batches(epoch + 1)  # while the device is still at work
                 terms = self.mean_terms(step, phase, steps)  # the epoch's one wait for the device
                 torch._foreach_zero_(list(step.totals.values()))
                 ranks.copy_from_first(per_rank_statistics(self.method))

@@ -19,6 +19,7 @@ from .kernels.augment import View
 from .methods import method_class
 from .models.backbones import backbone_options
 from .recipe import MethodOptions, Model, Recipe
+from .run_record import INCIDENTAL_KEYS
 from .user_code import anchored, code_digest, is_import_path, options_class
 
 Tree = dict[str, Any]
@@ -27,8 +28,6 @@ Overrides = Sequence[str] | Mapping[str, Any]
 SHIPPED = Path(str(files("onward.recipes")))
 PATH_KEYS = {"out", "data.root"}  # taken as typed: `out=1.10` is a folder, not a number
 CODE_KEYS = ("method", "name"), ("model", "backbone")
-# These change a run's place, its logs or its speed, and not the experiment.
-INCIDENTAL_KEYS = "out", "trackers", "data.budget_gb", "train.compile", "train.cuda_graph", "train.checkpoint_minutes"
 
 
 def shipped_recipes() -> list[str]:

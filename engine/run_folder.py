@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,8 @@ from torch import Tensor
 from .errors import UserError
 from .files import replacing
 from .recipe import Recipe
-from .recipe_loader import INCIDENTAL_KEYS, load_recipe, write_recipe
-
-FORMAT = 1
-# A run may go on with other values for these: they change its place or its speed, not the experiment.
-FREE_KEYS = {*INCIDENTAL_KEYS, "data.root"}
-
-Summary = dict[str, Any]
+from .recipe_loader import load_recipe, write_recipe
+from .run_record import FORMAT, Summary, differing_keys, read_summary
 
 
 class RunFolder:
@@ -54,7 +49,7 @@ class RunFolder:
         self.refuse_strangers()
         earlier = self.summary() if (self.path / "summary.json").exists() else None
         if earlier and (self.path / "recipe.yaml").exists():
-            if differences := differences_between(self.recipe(), recipe):
+            if differences := [*differing_keys(self.recipe().model_dump(mode="json"), recipe.model_dump(mode="json"))]:
                 raise UserError(f"{self.path} holds another run ({'; '.join(differences)}): choose another `out`")
             if earlier["provenance"]["data"]["fingerprint"] != fingerprint:
                 raise UserError(f"{self.path} holds a run on other data than {recipe.data.root}: choose another `out`")
@@ -64,14 +59,7 @@ class RunFolder:
         return load_recipe(self.path / "recipe.yaml")
 
     def summary(self) -> Summary:
-        try:
-            summary = json.loads((self.path / "summary.json").read_bytes())
-            newer = summary["onward_run_format"] > FORMAT
-        except (OSError, ValueError, LookupError, TypeError):
-            raise UserError(f"{self.path} is not a run folder: it has no summary.json of Onward's") from None
-        if newer:
-            raise UserError(f"{self.path} was written by a newer Onward: upgrade to open it")
-        return summary
+        return read_summary(self.path)
 
     def model_path(self, task: int) -> Path:
         return self.path / "tasks" / f"{task + 1:02}.safetensors"
@@ -102,22 +90,3 @@ class RunFolder:
             file.write(self.model_path(len(summary["tasks"]) - 1).read_bytes())
         self.write_summary(summary)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
-
-
-def differences_between(there: Recipe, here: Recipe) -> list[str]:
-    return list(differing_keys(there.model_dump(mode="json"), here.model_dump(mode="json")))
-
-
-def differing_keys(there: Mapping[str, Any], here: Mapping[str, Any]) -> Iterator[str]:
-    old, new = dict(flatten(there)), dict(flatten(here))
-    for key in old | new:
-        if key not in FREE_KEYS and old.get(key) != new.get(key):
-            yield f"{key} is {json.dumps(old.get(key))} there and {json.dumps(new.get(key))} here"
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

@@ -19,7 +19,7 @@ from .errors import UserError
 from .files import replacing
 from .progress import log
 from .recipe import Recipe
-from .run_folder import FREE_KEYS, flatten
+from .run_record import FREE_KEYS, flatten
 
 PROJECT = "onward"
 Point = dict[str, float]

@@ -21,7 +21,8 @@ from .hardware import join_ranks
 from .progress import log, show_messages
 from .recipe import Recipe
 from .recipe_loader import Overrides, load_recipe
-from .run_folder import RunFolder, Summary, differing_keys
+from .run_folder import RunFolder
+from .run_record import Summary, differing_keys
 from .trackers import Trackers, require_trackers
 
 

@@ -24,7 +24,7 @@ from .first_task import FirstTask, identity
 from .progress import log, show_messages
 from .recipe import Recipe
 from .recipe_loader import override, write_recipe
-from .run_folder import differing_keys
+from .run_record import differing_keys
 
 Space = Mapping[str, Sequence[Any]]
 

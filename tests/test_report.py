@@ -16,11 +16,9 @@ from ruamel.yaml import YAML
 
 import onward
 import tiny
-from onward import run_folder
 from onward.evaluation.saved import evaluate
 from onward.recipe_loader import load_recipe, merge, nest
 from onward.tools.cli import main
-from onward.tools.report import records
 from onward.tools.report.curves import accuracy_matrix, cka_matrices, mean_curves
 from onward.tools.report.papers import all_published, papers, shipped_keys
 from onward.tools.report.table import METRICS, tabulate
@@ -125,10 +123,6 @@ def test_the_data_counts_by_its_fingerprint_and_keys_of_speed_do_not_count(write
     write("runs/c", "c100_bsce seed=2 data.root=here", data={"fingerprint": "0" * 32})
     counts = {label: row["Runs"] for label, row in rows().items()}
     assert counts == {"bsce on here (ffffff)": "2", "bsce on here (000000)": "1"}
-
-
-def test_the_report_and_the_run_folder_agree_on_the_format():
-    assert (records.FORMAT, records.FREE_KEYS) == (run_folder.FORMAT, run_folder.FREE_KEYS)
 
 
 def test_a_run_counts_once_and_so_does_a_seed(write, tmp_path):
@@ -347,11 +341,11 @@ def test_the_latex_compiles(awkward_report):
 
 def test_a_report_imports_neither_torch_nor_a_runs_own_code(write, tmp_path):
     (tmp_path / "mine.py").write_text("raise SystemExit('imported')")
-    write("runs/a", raw={"method.name": "mine.py:Mine"}, **cifar(CIFAR100))
+    write("runs/a", raw={"method.name": f"{tmp_path}/mine.py:Mine"}, **cifar(CIFAR100))
     write("runs/b", raw={"method.name": "gone.module:Method"})
     script = "import sys, onward.tools.cli as c; c.main(['report', 'runs']); assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "mine.py:Mine" in done.stdout and "gone.module:Method" in done.stdout
+    assert "\nmine.py:Mine" in done.stdout and "gone.module:Method" in done.stdout
     write("runs/c", raw={"model.backbone": "mine.py:Net"}, **cifar(CIFAR100))
     assert "Paper AIA" not in rows("runs/c")["bsce"]
 

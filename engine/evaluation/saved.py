@@ -17,7 +17,8 @@ from ..models.backbones import build_backbone
 from ..progress import log, show_messages
 from ..recipe import Evaluation, Recipe
 from ..recipe_loader import Overrides, load_recipe
-from ..run_folder import RunFolder, differing_keys
+from ..run_folder import RunFolder
+from ..run_record import differing_keys
 from .evaluator import Result, curves, describe
 from .representation import RepresentationEvaluator, first_task_effects
 

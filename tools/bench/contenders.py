@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import ranks
 from ...cuda_graph import Graphed
-from ...data.feed import epoch_order
 from ...experiment import Experiment
 from ...methods.base import Losses, Phase
 from ...models.resnet import ResNet
@@ -44,20 +44,17 @@ class Onward(Contender):
         _, self.feed = self.held.enter_context(experiment.task(timed_task(experiment.tasks)))
         self.update = self.held.enter_context(prepared_step(experiment.method, phase, experiment.hardware))
         self.setup = {**experiment.hardware.describe(), "images": type(self.feed.images).__name__.lower()}
-        self.steps = self.train(phase, experiment.hardware.cuda_graph)
+        self.steps = self.train(phase, experiment.method.remembered(), experiment.hardware.cuda_graph)
 
-    def train(self, phase: Phase, cuda_graph: bool) -> Iterator[None]:
-        def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-            return self.feed.batches(epoch_order(phase.samples, [epoch], phase.optimization), phase.views, [epoch])
-
+    def train(self, phase: Phase, remembered: np.ndarray, cuda_graph: bool) -> Iterator[None]:
         run = Graphed(self.update) if cuda_graph else self.update
-        upcoming = batches(0)
+        upcoming = self.feed.epoch(phase, remembered, [0])
         for epoch in count():
             set_learning_rate(self.update.optimizer, LEARNING_RATE)
             for images, labels in upcoming:
                 run(images, labels)
                 yield
-            upcoming = batches(epoch + 1)
+            upcoming = self.feed.epoch(phase, remembered, [epoch + 1])
             self.update.totals["loss"].item()
 
     def step(self) -> None:

@@ -18,7 +18,8 @@ def partition(items: Iterable[T], by: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def method_name(group: Group) -> str:
-    return group.keys["method.name"] + (" + framework" if any(k.startswith("framework.") for k in group.keys) else "")
+    name = group.keys["method.name"].rpartition("/")[2]  # a user's file, without its folders
+    return name + (" + framework" if any(k.startswith("framework.") for k in group.keys) else "")
 
 
 def data_names(groups: list[Group]) -> dict[Group, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from .records import flatten
+from ...run_record import flatten
 from .runs import Keys, Run, experiment_keys
 
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from ...errors import UserError
-from .records import FREE_KEYS, flatten, read_summary
+from ...run_record import FREE_KEYS, flatten, read_summary
 from .schema import Analyses, Summary
 from .text import printable
 
