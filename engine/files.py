@@ -1,5 +1,6 @@
-"""Files that appear whole or not at all."""
+"""Paths as users type them, and files that appear whole or not at all."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,6 +8,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .errors import UserError
+
+
+def typed_path(text: str | Path) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for `~runs`, where a shell leaves it alone)
 
 
 @contextmanager
@@ -20,7 +25,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}. Make room there and run the command again.") from None
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "Make room there and run the command again." if is_full else "Choose a place that you can write to."
+        raise UserError(f"cannot write {path}: {error.strerror}. {fix}") from None
     finally:
         with suppress(OSError):
             partial.unlink()

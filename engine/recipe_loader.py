@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import reduce
 from importlib.resources import files
@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
 from .errors import UserError, suggestion
-from .files import replacing
+from .files import replacing, typed_path
 from .kernels.augment import View
 from .methods import method_class
 from .models.backbones import backbone_options
@@ -56,6 +56,11 @@ def override(recipe: Recipe, overrides: Overrides) -> Recipe:
     return validate(reduce(merge, override_layers(overrides), keys))
 
 
+def present_code(recipe: Recipe) -> str | None:
+    """The digest of its own method and backbone as their files are now, whatever `code_digest` says."""
+    return code_digest(recipe.method.name, recipe.model.backbone)
+
+
 def write_recipe(path: Path, recipe: Recipe) -> None:
     with replacing(path) as file:
         dump_recipe(recipe, file)
@@ -69,35 +74,55 @@ def dump_recipe(recipe: Recipe, file: IO) -> None:
 
 def locate(name: str, folder: Path, excluding: Path | None = None) -> Path:
     """A file relative to `folder`, else a shipped recipe."""
-    typed = Path(name).expanduser()
+    typed = typed_path(name)
     for path in (folder / typed, folder / f"{typed}.yaml", SHIPPED / typed, SHIPPED / f"{typed}.yaml"):
         if path.is_file() and path.resolve() != excluding:
             return path.resolve()
-    raise UserError(
-        f"'{name}' is neither a recipe file nor a shipped recipe. {suggestion(typed.stem, shipped_recipes())}"
-    )
+    hint = suggestion(typed.stem, recipes_near(folder))
+    raise UserError(f"'{name}' is neither a recipe file nor a shipped recipe. {hint}")
+
+
+def recipes_near(folder: Path) -> list[str]:
+    return [*(path.stem for path in folder.glob("*.yaml")), *shipped_recipes()]
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return YAML(typ="safe").load(path.read_bytes())
+    except (OSError, ValueError, YAMLError) as error:  # a ValueError is a date that does not exist
+        raise UserError(f"cannot read {path}: {error}") from None
 
 
 def file_layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[Tree]:
     """The file's ancestors, then the file."""
     if path in children:
         raise UserError(f"recipes extend each other in a circle: {' -> '.join(p.name for p in (*children, path))}")
-    try:
-        tree = YAML(typ="safe").load(path.read_bytes())
-    except (OSError, YAMLError) as error:
-        raise UserError(f"cannot read the recipe {path}: {error}") from None
+    tree = read_yaml(path)
     if not isinstance(tree, dict):
         raise UserError(f"the recipe {path} must hold `key: value` lines")
+    if tree.keys() & {"recipes", "groups"}:
+        raise UserError(f"{path} is a sweep: give it to `onward sweep`, which only checks it with --dry-run")
     parents = tree.pop("extends", [])
     for parent in parents if isinstance(parents, list) else [parents]:
         yield from file_layers(locate(str(parent), path.parent, excluding=path), (*children, path))
-    for key, value in tree.items():
-        yield with_anchored_code(nest(str(key), value), path.parent)
+    yield from layers_of(tree.items(), path.parent)
 
 
-def override_layers(overrides: Overrides) -> Iterator[Tree]:
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides):
-        yield with_anchored_code(nest(key, str(value) if isinstance(value, Path) else value), Path())
+def override_layers(overrides: Overrides) -> list[Tree]:
+    return layers_of(overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides), Path())
+
+
+def layers_of(items: Iterable[tuple[Any, Any]], folder: Path) -> list[Tree]:
+    """A new method or backbone is named first, so that it drops inherited keys, and none of those beside it."""
+    nested = (nest(str(key), str(value) if isinstance(value, Path) else value) for key, value in items)
+    layers = [with_anchored_code(layer, folder) for layer in nested]
+    names = {
+        section: {key: name}
+        for layer in layers
+        for section, key in CODE_KEYS
+        if (name := value_at(layer, section, key))
+    }
+    return [names, *layers]
 
 
 def with_anchored_code(layer: Tree, folder: Path) -> Tree:
@@ -117,7 +142,7 @@ def parse_override(typed: str) -> tuple[str, Any]:
         raise UserError(f"the override '{typed}' must read key=value, for example train.epochs=10")
     try:
         return key, text if key in PATH_KEYS and text[0] != "[" else YAML(typ="safe").load(text)
-    except YAMLError:
+    except (ValueError, YAMLError):
         raise UserError(f"{key}: cannot read the value '{text}'; a list reads [1,2,3]") from None
 
 
@@ -144,11 +169,13 @@ def validate(tree: Tree) -> Recipe:
     if name is None:
         if strays := [key for key in tree if key not in Recipe.model_fields]:
             raise UserError(no_such_key(strays[0], ["extends", *keys_of(Recipe)]))
+        if not isinstance(tree.get("method", {}), dict):
+            raise UserError(not_a_section("method", tree["method"], ["method.name"]))
         raise UserError("the recipe needs a method.name. One that has `extends: c100_podnet` inherits it.")
     method = options_class(method_class(str(name)), MethodOptions)
     model = Model if backbone is None else backbone_options(str(backbone))
-    if (own := [*filter(is_import_path, (name, backbone))]) and tree.get("code_digest") is None:
-        tree = tree | {"code_digest": code_digest(own)}
+    if tree.get("code_digest") is None:
+        tree = tree | {"code_digest": code_digest(name, backbone)}
     views = tree.get("views")
     if isinstance(views, dict) and all(isinstance(views.get(view), dict) for view in ("first", "second")):
         tree = merge(tree, {"views": {"second": views["first"] | views["second"]}})
@@ -194,9 +221,16 @@ def no_such_key(key: str, keys: list[str]) -> str:
     return f"there is no recipe key '{key}'. {suggestion(key, misplaced or keys)}"
 
 
+def not_a_section(key: str, value: Any, keys: list[str]) -> str:
+    inner = [known for known in keys if known.startswith(f"{key}.")]
+    return f"{key}={value!r} is impossible: it is a section, with keys such as {', '.join(inner[:3])}"
+
+
 def explain(key: str, problem: ErrorDetails, keys: list[str]) -> str:
     if is_unknown_key(problem):
         return no_such_key(key, keys)
+    if problem["type"] == "model_type":
+        return not_a_section(key, problem["input"], keys)
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     return f"{key}={problem['input']!r} is impossible: {problem['msg'].replace('Input', 'it', 1)}"

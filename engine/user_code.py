@@ -5,12 +5,12 @@ import hashlib
 import importlib
 import sys
 import traceback
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .errors import UserError, suggestion
+from .files import typed_path
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def is_import_path(name: object) -> bool:
 def anchored(name: str, folder: Path) -> str:
     """With a file's path made absolute, so that a saved recipe means the same from any working directory."""
     place, _, attribute = name.rpartition(":")
-    return f"{(folder / Path(place).expanduser()).resolve()}:{attribute}" if place.endswith(".py") else name
+    return f"{(folder / typed_path(place)).resolve()}:{attribute}" if place.endswith(".py") else name
 
 
 def imported_class(key: str, name: str, base: type[T]) -> type[T]:
@@ -93,8 +93,10 @@ def described(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def code_digest(names: Iterable[str]) -> str:
-    """Of the files that hold these classes, without their comments and layout."""
-    files = [imported_module(name, name.rpartition(":")[0]).__file__ for name in names]
+def code_digest(*names: Any) -> str | None:
+    """Of the files that hold the user's classes among these, as they are now, without their comments and layout."""
+    files = [imported_module(name, name.rpartition(":")[0]).__file__ for name in names if is_import_path(name)]
+    if not files:
+        return None
     code = [ast.unparse(ast.parse(Path(file).read_bytes())) for file in files if file and file.endswith(".py")]
     return "sha-" + hashlib.sha256("".join(code).encode()).hexdigest()[:8]  # YAML could take bare hex for a number

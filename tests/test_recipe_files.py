@@ -34,7 +34,9 @@ from onward.tools.cli import main
         ("model.gates=none", "the framework needs gates"),
         ("memory={per_class: 1, total: 10}", "not both"),
         ("train.milestones=[0.5]", "milestones are for schedule=step"),
-        ("train=3", "train=3 is impossible"),
+        ("data=pets", "data='pets' is impossible: it is a section, with keys such as data.root"),
+        ("method=ucir", "method='ucir' is impossible: it is a section, with keys such as method.name"),
+        ("data.classes=2025-31-01", "cannot read the value"),
         ("epochs", "must read key=value"),
         ("scenario.order=[1,2", "cannot read the value"),
     ],
@@ -47,9 +49,12 @@ def test_a_mistake_exits_with_status_2_before_any_work(override, message, capsys
     assert not (tmp_path / "run").exists()
 
 
-def test_unknown_recipe():
-    with pytest.raises(UserError, match="Did you mean 'c100_podnet'"):
-        load_recipe("c100_podnt")
+@pytest.mark.parametrize(("typed", "meant"), [("c100_podnt", "c100_podnet"), ("pet.yaml", "pets"), ("~pets", "pets")])
+def test_unknown_recipe(tmp_path, monkeypatch, typed, meant):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pets.yaml").touch()
+    with pytest.raises(UserError, match=f"Did you mean '{meant}'"):
+        load_recipe(typed)
 
 
 def test_values_are_read_as_people_type_them():
@@ -85,6 +90,8 @@ def test_a_recipe_may_extend_the_shipped_one_of_its_own_name(tmp_path):
         ("extends: digits\ntrain:\n\tepochs: 1", "line 3"),
         ("extend: digits", "Did you mean 'extends'"),
         ("", "key: value"),
+        ("out: 2025-31-01", "month must be"),
+        ("recipes: [digits]", "is a sweep: give it to `onward sweep`"),
     ],
 )
 def test_bad_files(tmp_path, text, message):
@@ -98,6 +105,13 @@ def test_one_memory_budget_or_method_replaces_the_inherited_one():
     assert load_recipe("c100_podnet", ["memory.total=2000"]).memory.per_class is None
     assert load_recipe("c10_co2l", ["memory.per_class=3"]).memory.total is None
     assert load_recipe("c100_podnet", ["method.name=bsce"]).method.temperature == 2
+
+
+def test_a_new_method_or_backbone_keeps_the_keys_that_stand_before_it(tmp_path):
+    keys = ["method.view=strong", "model.pretrained=true", "method.name=il", "model.backbone=timm:resnet18"]
+    (tmp_path / "mine.yaml").write_text("\n".join(["extends: c100_ucir", *keys]).replace("=", ": "))
+    for recipe in load_recipe("c100_ucir", keys), load_recipe(tmp_path / "mine.yaml"):
+        assert (recipe.method.name, recipe.method.view, recipe.model.pretrained) == ("il", "strong", True)
 
 
 def test_the_second_view_holds_what_differs_from_the_first():
