@@ -23,7 +23,7 @@ from .experiment import Experiment
 from .first_task import FirstTask, identity
 from .progress import log, show_messages
 from .recipe import Recipe
-from .recipe_loader import override, write_recipe
+from .recipe_loader import override, present_code, write_recipe
 from .run_record import differing_keys
 
 Space = Mapping[str, Sequence[Any]]
@@ -100,7 +100,10 @@ class Tuner:
         journal = self.folder / "study.log"
         if not journal.exists() and any(self.folder.glob("[!.]*")):
             raise UserError(f"{self.folder} holds something that is not a study: choose another --study")
-        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot write to {self.folder} ({error.strerror}): choose another --study") from None
         study = optuna.create_study(
             storage=JournalStorage(JournalFileBackend(str(journal))),
             study_name="onward",
@@ -132,14 +135,17 @@ class Tuner:
         if not self.study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]):
             raise UserError("every trial diverged: search lower rates or loss weights")
         best = self.study.best_trial
-        with FileLock(self.folder / ".best.lock"):
-            write_recipe(self.folder / "best.yaml", override(self.recipe, best.user_attrs["values"]))
+        recipe = override(self.recipe, best.user_attrs["values"])
+        with FileLock(self.folder / ".best.lock"):  # with a digest in it, edited code would pass for the same run
+            write_recipe(self.folder / "best.yaml", recipe.model_copy(update={"code_digest": None}))
         log.info("Best: %s, %.2f%% on the hold-out.", best.user_attrs["values"], best.value)
         return self.folder / "best.yaml"
 
     def score(self, trial: optuna.Trial, values: dict[str, Any]) -> float | None:
         """The hold-out accuracy, or None for a trial that fell behind or diverged."""
         recipe = override(self.recipe, self.scenario | values)
+        if present_code(self.recipe) != self.recipe.code_digest:
+            raise UserError("your code was edited after the study began: undo that, or choose another --study")
         tasks = plan_tasks(recipe, [self.dataset])
         experiment = Experiment(recipe, tasks)
         first_task = FirstTask(self.folder / "first-tasks" / identity(recipe, tasks))

@@ -19,7 +19,7 @@ from onward.checkpoint import Checkpoints
 from onward.run_folder import RunFolder
 from onward.step import Step
 from onward.tools.cli import main
-from onward.tools.sweep import devices, scheduler
+from onward.tools.sweep import command, devices, scheduler
 
 NAME, SHORT = "c100_il", {"scenario.order": [3, 1, 0, 2], "scenario.tasks": None, "train.epochs": 2}
 GRID = "--grid", "scenario.increment=[2,1]"
@@ -79,7 +79,7 @@ def test_sweep_shares_a_first_task_and_then_skips_what_is_finished(sweep, tmp_pa
     folder = tmp_path / "sweep"
     listed = sweep(*GRID, "--dry-run")
     assert re.search(rf"new +{LAST} +\(first task \w+\)", listed) and not folder.exists()
-    assert "2 new. 2 of them share 1 first task" in sweep(*GRID)
+    assert "2 new. 2 of them start from 1 shared first task" in sweep(*GRID)
     assert outcome(folder / LAST) == alone
     logs = {path.name: path.read_bytes().decode() for path in (folder / "logs").iterdir()}
     assert [name[:10] for name, log in logs.items() if "task 1 train: 100%" in log] == ["first-task"]
@@ -117,6 +117,25 @@ def test_mistake_in_the_last_run_is_found_before_any_trains(sweep, tmp_path):
     output = sweep("scenario.increment=2", "--grid", "scenario.skip=[0,1]", status=2)
     assert "onward: c100_il,scenario.skip=1/seed0: il needs one data.root" in output and "Traceback" not in output
     assert not (tmp_path / "sweep").exists()
+
+
+def edit_after_the_check(file):
+    check = command.check
+    command.check = lambda runs: (check(runs), file.write_text(file.read_text() + "\nedited = True"))[0]
+
+
+def test_code_that_is_edited_during_a_sweep_does_not_train_under_the_old_digest(sweep, tmp_path):
+    (file := tmp_path / "mine.py").write_text("from onward.methods import Baseline as Mine")
+    output = sweep(f"method.name={file}:Mine", prepare=[(edit_after_the_check, file)], status=1)
+    assert "was edited after the sweep began" in output and not (tmp_path / "sweep" / NAME).exists()
+
+
+def test_fault_in_a_users_code_shows_its_own_traceback_alone(sweep, tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "from onward.methods import Baseline\nclass Mine(Baseline):\n    def make_head(self, *_): 1 / 0"
+    )
+    output = sweep(f"method.name={file}:Mine", status=1)
+    assert "ZeroDivisionError" in output and output.count("Traceback") == 1
 
 
 CUDA_AFTER_A_DRY_RUN = """

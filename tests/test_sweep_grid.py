@@ -85,6 +85,18 @@ def test_arguments_go_before_the_file(tmp_path):
     assert (run.name, run.recipe.train.lr, run.recipe.train.epochs) == ("digits,train.lr=4/seed6", 4, 5)
 
 
+def test_sections_may_be_nested_as_in_a_recipe(tmp_path):
+    text = "{recipes: [c100_sl], grid: {train: {lr: [1]}}, groups: [{set: {train: {epochs: 3}, %s}}]}"
+    (run,) = runs_of(written(tmp_path, text % "evaluation: {linear_probe: {}}"), "train.epochs=5")
+    assert run.variant == "c100_sl,evaluation.linear_probe=,train.epochs=5,train.lr=1"
+    assert run.recipe.train.epochs == 5 and run.recipe.evaluation.linear_probe
+
+
+def test_keys_for_all_runs_reach_each_backbone():
+    runs = runs_of("c100_sl", "model.pretrained=true", "--grid", "model.backbone=[timm:resnet18,timm:resnet34]")
+    assert [run.recipe.model.pretrained for run in runs] == [True, True]
+
+
 def test_any_value_makes_one_folder_of_its_own():
     roots = ["../a b", "../a_b", "../a/b", "$(x);é", "x" * 300, "x" * 301, ["svhn", "cifar10"]]
     found = names("c100_sl", "--grid", f"data.root={json.dumps(roots)}")

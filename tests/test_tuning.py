@@ -89,11 +89,25 @@ def test_workers_share_a_study_and_poor_or_diverged_trials_are_pruned(image_root
     assert list(first.study.trials[5].intermediate_values) == [1]
 
 
+def test_edited_code_joins_no_study_and_is_another_run_of_its_best_recipe(image_root, tmp_path):
+    (file := tmp_path / "mine.py").write_text("from onward.methods import Baseline as Mine")
+    worker = tuner(image_root, tmp_path / "study", space={"train.lr": [0.1]}, more={"method.name": f"{file}:Mine"})
+    worker.study.add_trial(optuna.trial.create_trial(value=1, user_attrs={"values": {"train.lr": 0.1}}))
+    best = worker.search(1)
+    before = load_recipe(best).out
+    file.write_text(file.read_text() + "\nedited = True")
+    assert load_recipe(best).out != before
+    with pytest.raises(UserError, match="edited after the study began"):
+        worker.search(2)
+
+
 def test_mistakes_are_refused_before_any_trial(image_root, tmp_path):
     with pytest.raises(UserError, match=r"Did you mean 'method\.flat'"):
         tuner(image_root, tmp_path, space={"method.flta": [1]})
     with pytest.raises(UserError, match="tunes nothing of bsce"):
         tuner(image_root, tmp_path, "c100_bsce")
     tuner(image_root, tmp_path)
+    with pytest.raises(UserError, match="choose another --study"):
+        tuner(image_root, tmp_path / "study.log")
     with pytest.raises(UserError, match=r"another study \(train\.epochs is 1 there and 2 here"):
         tuner(image_root, tmp_path, more={"train.epochs": 2})

@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 
 from ..errors import UserError
+from ..files import typed_path
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("recipe", help="a YAML file, or a shipped recipe's name")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--trials", type=int, default=50, help="in the whole study (default: 50)")
-    parser.add_argument("--study", type=Path, help="its folder (default: the recipe's `out`, ending in -study)")
+    parser.add_argument("--study", help="its folder (default: the recipe's `out`, ending in -study)")
     parser.add_argument(
         "--space", action="append", default=[], metavar="key=[a,b]", help="search these and not the paper's; repeatable"
     )
@@ -34,5 +34,5 @@ def main(argv: Sequence[str]) -> None:
     for key, values in space.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"--space {key} takes a list of values, such as {key}=[1,2,4]")
-    best = Tuner(recipe, args.study or Path(f"{recipe.out}-study").expanduser(), space).search(args.trials)
+    best = Tuner(recipe, typed_path(args.study or f"{recipe.out}-study"), space).search(args.trials)
     print(f"Train it with: onward run {best}")

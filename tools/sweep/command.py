@@ -58,7 +58,7 @@ def describe(folder: Path, runs: list[Run], found: list[Status], jobs: list[Job]
             sharing = f"  (first task {shared[run.name]})" if run.name in shared else ""
             log.info("%-10s  %s%s", status.state, run.name, sharing)
     states = ", ".join(f"{count} {state}" for state, count in Counter(status.state for status in found).items())
-    sharing = f" {len(shared)} of them share {len(set(shared.values()))} first task(s)." if shared else ""
+    sharing = f" {len(shared)} of them start from {len(set(shared.values()))} shared first task(s)." if shared else ""
     log.info("%d run(s) in %s: %s.%s", len(runs), folder, states, sharing)
 
 

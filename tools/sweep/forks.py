@@ -85,7 +85,8 @@ def in_a_fork(function: Callable[[], T]) -> T:
             outcome = receiver.recv()
         except EOFError:
             child.join()
-            raise RuntimeError(f"a child process ended with status {child.exitcode}") from None
+            # Its traceback, often of the user's own code, is above. A second one would bury it.
+            raise SystemExit(f"onward: the sweep's check ended with status {child.exitcode}") from None
         child.join()
     if isinstance(outcome, UserError):
         raise outcome

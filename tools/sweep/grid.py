@@ -5,17 +5,17 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationError
-from ruamel.yaml import YAML, YAMLError
+from pydantic import Field, ValidationError, field_validator
 
 from ...data.dataset import digest
 from ...errors import UserError, suggestion
+from ...files import typed_path
 from ...recipe import Recipe, Section, Seed, Text
-from ...recipe_loader import SHIPPED, load_recipe, locate, parse_override, shipped_recipes
+from ...recipe_loader import SHIPPED, load_recipe, locate, parse_override, present_code, read_yaml, recipes_near
 
 MAX_RUNS = 10_000
 NAME_BYTES = 200
@@ -28,6 +28,18 @@ class Group(Section):
     seeds: list[Seed] = Field(default_factory=list)
     set: Keys = Field(default_factory=dict)
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+
+    @field_validator("set", "grid", mode="before")
+    @classmethod
+    def dotted(cls, tree: Any) -> Any:
+        """So that a key is the same key, whether it is written with dots or in sections."""
+        if not isinstance(tree, dict):
+            return tree
+        keys = {}
+        for key, value in tree.items():
+            is_section = isinstance(value, dict) and value
+            keys |= {f"{key}.{inner}": v for inner, v in cls.dotted(value).items()} if is_section else {key: value}
+        return keys
 
 
 class Sweep(Group):
@@ -54,6 +66,7 @@ class Sweep(Group):
 class Run:
     variant: str  # what runs that differ only in their seed are called
     recipe: Recipe
+    code: str | None  # the digest of the user's code when the sweep began
 
     @property
     def name(self) -> str:
@@ -71,12 +84,9 @@ def find_sweep(name: str) -> tuple[Path, Sweep] | None:
     except UserError:
         path = SHIPPED_SWEEPS / f"{name.removesuffix('.yaml')}.yaml"
         if not path.is_file():
-            hint = suggestion(Path(name).stem, [*shipped_recipes(), *shipped_sweeps()])
+            hint = suggestion(Path(name).stem, [*recipes_near(Path()), *shipped_sweeps()])
             raise UserError(f"'{name}' is not a file, a shipped recipe or a shipped sweep. {hint}") from None
-    try:
-        tree = YAML(typ="safe").load(path.read_bytes())
-    except (OSError, YAMLError) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
+    tree = read_yaml(path)
     is_sweep = isinstance(tree, dict) and tree.keys() & (Sweep.model_fields.keys() - {"out"})
     return (path, Sweep.of(tree, str(path))) if is_sweep else None
 
@@ -99,7 +109,7 @@ def read_runs(
     typed_out, typed_seeds = keys.pop("out", None), [keys.pop("seed")] if "seed" in keys else []
     tree = {"set": keys, "grid": dict(map(parse_override, grid)), "seeds": [*seeds, *typed_seeds]}
     typed = Sweep.of(tree | {"out": typed_out if out is None else out}, "the arguments")
-    folder = Path(typed.out or sweep.out or f"runs/{path.stem}").expanduser()
+    folder = typed_path(typed.out or sweep.out or f"runs/{path.stem}")
     groups = [combined(sweep, group, typed) for group in sweep.groups or [Group()]]
     count = sum(len(g.recipes) * max(1, len(g.seeds)) * math.prod(map(len, g.grid.values())) for g in groups)
     if count > MAX_RUNS:
@@ -124,16 +134,14 @@ def runs_of(group: Group, file: Path, folder: Path) -> Iterator[Run]:
     for name, *values in itertools.product(group.recipes, *group.grid.values()):
         path = locate(name, file.parent, excluding=file)
         varied = dict(zip(group.grid, values, strict=True))
-        # A new `method.name` drops the method's keys that came before it.
-        keys = dict(sorted((group.set | varied).items(), key=lambda item: item[0] != "method.name"))
         try:
-            recipe = load_recipe(path, keys)
+            recipe = load_recipe(path, group.set | varied)
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
-        variant = variant_name(path.stem, varied)
+        variant, code = variant_name(path.stem, varied), present_code(recipe)
         for seed in group.seeds or [recipe.seed]:
-            out = folder / Run(variant, recipe.model_copy(update={"seed": seed})).name
-            yield Run(variant, recipe.model_copy(update={"seed": seed, "out": str(out)}))
+            run = Run(variant, recipe.model_copy(update={"seed": seed}), code)
+            yield replace(run, recipe=run.recipe.model_copy(update={"out": str(folder / run.name)}))
 
 
 def variant_name(recipe: str, varied: Keys) -> str:

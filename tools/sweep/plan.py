@@ -31,6 +31,7 @@ class Job:
 
     name: str
     recipe: dict[str, Any]
+    code: str | None  # as in `Run`
     log: Path
     first_task: Path | None
     is_run: bool = True
@@ -82,7 +83,8 @@ def plan_jobs(folder: Path, runs: list[Run], found: list[Status], sharing: bool)
         shares = sharing and (new[status.first_task] > 1 or path.exists())
         if shares and not FirstTask(path).trained:
             log = folder / "logs" / f"first-task-{status.first_task}.log"
-            first_tasks.setdefault(path, Job(f"first task {status.first_task}", recipe, log, path, is_run=False))
+            first_task = Job(f"first task {status.first_task}", recipe, run.code, log, path, is_run=False)
+            first_tasks.setdefault(path, first_task)
         log = folder / "logs" / f"{run.name.replace('/', ',')}.log"
-        jobs.append(Job(run.name, recipe, log, path if shares else None))
+        jobs.append(Job(run.name, recipe, run.code, log, path if shares else None))
     return [*first_tasks.values(), *jobs]

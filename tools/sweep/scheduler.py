@@ -18,7 +18,7 @@ from ...data.scenario import open_datasets, plan_tasks
 from ...errors import UserError, exit_on_user_error
 from ...first_task import FirstTask
 from ...progress import log, show_messages
-from ...recipe_loader import validate
+from ...recipe_loader import present_code, validate
 from ...run_folder import RunFolder
 from ...training import explained_memory_errors, train_resolved
 from .devices import Device
@@ -37,6 +37,8 @@ def work(job: Job, device: Device, output: BinaryIO) -> None:
     device.enter()
     with exit_on_user_error():
         recipe, first_task = validate(job.recipe), FirstTask(job.first_task) if job.first_task else None
+        if present_code(recipe) != job.code:  # or it would be averaged with the runs of the earlier code
+            raise UserError("your code was edited after the sweep began: undo that, or sweep into another --out")
         try:
             if job.is_run:
                 train_resolved(recipe, first_task)

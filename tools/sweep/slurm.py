@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...data.dataset import digest
-from ...errors import UserError, exit_on_user_error
+from ...errors import UserError
 from ...progress import log, show_messages
-from ...recipe_loader import validate
 from ...signals import Stopped, StopSignals
 from .devices import SMALL_RUNS_PER_GPU, open_devices
 from .plan import Job
@@ -41,10 +40,6 @@ class Batch:
 
     def __call__(self) -> None:
         show_messages()
-        with exit_on_user_error():
-            for job in self.jobs:
-                if validate(job.recipe | {"code_digest": None}).code_digest != job.recipe["code_digest"]:
-                    raise UserError(f"the code of {job.name} was edited while it was queued: submit the sweep again")
         try:
             with StopSignals().handled():
                 devices = open_devices(len(self.jobs), len(self.jobs))
