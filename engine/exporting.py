@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 
 from .errors import UserError
-from .files import replacing
+from .files import replacing, typed_path
 from .methods import build_method
 from .methods.base import Method, Plan
 from .portable import Predictor, as_onnx, backbone_weights, traced
@@ -29,7 +29,7 @@ def export(run: str | Path, out: str | Path | None = None, task: int | None = No
     """Write the model after `task`, counted from 1, or the last. Needs none of the run's data."""
     show_messages()
     folder = RunFolder(run)
-    summary, out = folder.summary(), Path(out).expanduser() if out else folder.path / "export"
+    summary, out = folder.summary(), typed_path(out) if out else folder.path / "export"
     task = chosen_task(folder, summary, task)
     earlier_files = files_of_earlier_export(out)
     recipe = saved_recipe(folder)

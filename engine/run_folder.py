@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from .errors import UserError
-from .files import replacing
+from .files import replacing, typed_path
 from .recipe import Recipe
 from .recipe_loader import load_recipe, write_recipe
 from .run_record import FORMAT, Summary, differing_keys, read_summary
@@ -21,7 +21,7 @@ from .run_record import FORMAT, Summary, differing_keys, read_summary
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = typed_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.lock = FileLock(self.path / ".lock", timeout=0)
 
@@ -47,15 +47,20 @@ class RunFolder:
     def earlier_run(self, recipe: Recipe, fingerprint: str) -> Summary | None:
         """The summary of this recipe's run on this data, if the folder has one. Any other content is refused."""
         self.refuse_strangers()
-        earlier = self.summary() if (self.path / "summary.json").exists() else None
-        if earlier and (self.path / "recipe.yaml").exists():
-            if differences := [*differing_keys(self.recipe().model_dump(mode="json"), recipe.model_dump(mode="json"))]:
-                raise UserError(f"{self.path} holds another run ({'; '.join(differences)}): choose another `out`")
-            if earlier["provenance"]["data"]["fingerprint"] != fingerprint:
-                raise UserError(f"{self.path} holds a run on other data than {recipe.data.root}: choose another `out`")
+        if not (self.path / "summary.json").exists():
+            return None
+        earlier, fix = self.summary(), "choose another `out`, or move that run away"
+        if not earlier["tasks"] and len([*self.path.glob("[!.]*")]) == 1:  # killed within `begin`
+            return None
+        if differences := [*differing_keys(self.recipe().model_dump(mode="json"), recipe.model_dump(mode="json"))]:
+            raise UserError(f"{self.path} holds another run ({'; '.join(differences)}): {fix}")
+        if earlier["provenance"]["data"]["fingerprint"] != fingerprint:
+            raise UserError(f"{self.path} holds a run on other data than {recipe.data.root}: {fix}")
         return earlier
 
     def recipe(self) -> Recipe:
+        if not (self.path / "recipe.yaml").exists():
+            raise UserError(f"the run in {self.path} has lost its recipe.yaml: put that back, or move the run away")
         return load_recipe(self.path / "recipe.yaml")
 
     def summary(self) -> Summary:

@@ -23,7 +23,9 @@ def read_summary(folder: Path) -> Summary:
         summary = from_json((folder / "summary.json").read_bytes())
         newer = summary["onward_run_format"] > FORMAT
     except (OSError, ValueError, LookupError, TypeError):
-        raise UserError(f"{folder} is not a run folder: it has no summary.json of Onward's") from None
+        inside = min([*folder.glob("*/summary.json"), *folder.glob("*/*/summary.json")], default=None)
+        hint = f". Did you mean {inside.parent}?" if inside else ""
+        raise UserError(f"{folder} is not a run folder: it has no summary.json of Onward's{hint}") from None
     if newer:
         raise UserError(f"{folder} was written by a newer Onward: upgrade to open it")
     return summary

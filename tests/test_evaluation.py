@@ -108,6 +108,9 @@ def test_eval_repeats_the_runs_own_figures_and_compares_with_a_run_without_the_f
     assert result["task_exclusion_difference"] == summary["accuracy_matrix"][1][0] - skipped["accuracy_matrix"][0][0]
     with pytest.raises(UserError, match=r"scenario\.skip=1 alone"):
         evaluate(tmp_path / "run", without_first=tmp_path / "run")
+    train("c100_sl", {"scenario.skip": 1, "data.root": tiny.write_images(tmp_path / "images", 7, seed=1)}, "other")
+    with pytest.raises(UserError, match="alone, but its data differs"):
+        evaluate(tmp_path / "run", without_first=tmp_path / "other")
 
 
 def test_eval_probes_only_the_first_model_of_the_run_without_the_first_task(train, tmp_path, monkeypatch):

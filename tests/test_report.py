@@ -1,5 +1,6 @@
 import base64
 import csv
+import itertools
 import json
 import re
 import shutil
@@ -181,6 +182,13 @@ def test_labels_say_what_tells_groups_apart(write, labels):
     )
 
 
+def test_ranks_tell_runs_apart_only_with_batch_norm_per_rank(write):
+    for norm, ranks in itertools.product(["global", "per_rank"], [1, 2]):
+        provenance = {"hardware": {"ranks": ranks}, "data": {"fingerprint": "f"}}
+        write(f"{norm}/{ranks}", f"c100_il train.batch_norm={norm} seed={ranks}", provenance=provenance)
+    assert (list(rows("global")), list(rows("per_rank"))) == (["il"], ["il ranks=1", "il ranks=2"])
+
+
 def test_numbers_in_labels_sort_by_value(write):
     for epochs in 100, 20, 3:
         write(f"runs/{epochs}", f"c100_il train.epochs={epochs}")
@@ -200,6 +208,7 @@ def test_numbers_in_labels_sort_by_value(write):
         ("c10_co2l_ours", cifar(CIFAR10), {}),
         ("c100_bsce train.epochs=15", cifar(CIFAR100), {}),
         ("c100_bsce scenario.tasks=6", cifar(CIFAR100), {}),
+        ("c100_podnet method.gradient_limit=null", cifar(CIFAR100), {}),
         ("c100_bsce_ours framework=null", cifar(CIFAR100), {}),
         ("c100_barlow views.second.solarize=0", cifar(CIFAR100), {}),
         ("c100_bsce data.root=birds", cifar([f"bird{i}" for i in range(100)]), {}),

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 
 import launching
 import pytest
@@ -14,6 +15,7 @@ from onward.errors import UserError
 from onward.run_folder import RunFolder
 from onward.signals import Stopped
 from onward.step import Step
+from onward.tools.cli import main
 
 NAME, SHORT = "c100_finetune", {"scenario.tasks": 2}
 
@@ -54,6 +56,31 @@ def test_other_data_is_refused(finished, tmp_path):
         launching.train(NAME, tiny.write_images(tmp_path, seed=1), finished, SHORT)
 
 
+def test_run_without_its_recipe_is_not_taken_for_this_one(finished, image_root, tmp_path):
+    copy = shutil.copytree(finished, tmp_path / "copy", ignore=shutil.ignore_patterns("recipe.yaml"))
+    with pytest.raises(UserError, match=r"has lost its recipe\.yaml"):
+        launching.train(NAME, image_root, copy, SHORT | {"seed": 77})
+
+
+def test_run_that_was_killed_before_it_wrote_its_recipe_begins_again(finished, image_root, tmp_path):
+    summary = RunFolder(finished).summary() | {"finished": False, "tasks": []}
+    RunFolder(tmp_path).write_summary(summary)
+    assert launching.train(NAME, image_root, tmp_path, SHORT)["accuracy"] == summary["accuracy"]
+
+
+def test_folder_of_runs_names_one(finished, tmp_path):
+    shutil.copytree(finished, tmp_path / "mine" / "seed0")
+    with pytest.raises(UserError, match=r"Did you mean .*/mine/seed0\?"):
+        RunFolder(tmp_path).summary()
+
+
+@pytest.mark.parametrize("command", ["export", "eval", "report"])
+def test_mistyped_home_is_a_folder_like_any_other(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([command, "~runs/mine"])
+    assert "~runs/mine is not a" in capsys.readouterr().err
+
+
 def test_folder_in_use_is_refused(finished, image_root):
     with RunFolder(finished).lock, pytest.raises(UserError, match="another process is running"):
         launching.train(NAME, image_root, finished, SHORT)
@@ -81,6 +108,12 @@ def test_full_disk_is_named_and_costs_no_checkpoint(train, tmp_path, finished):
     assert contents(tmp_path / "run/checkpoints") == before
     train(NAME, SHORT)
     assert tiny.distance(tiny.weights(tmp_path / "run"), tiny.weights(finished)) == 0
+
+
+def test_only_a_full_disk_asks_for_room(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"File exists\. Choose a place"):
+        RunFolder(tmp_path / "file").write_summary({})
 
 
 def exhaust_a_gpu():

@@ -49,6 +49,8 @@ def evaluate(run: str | Path, overrides: Overrides = (), without_first: str | Pa
         differences = differences_beyond({"evaluation": True, "scenario": {"skip"}}, other_recipe, recipe)
         if (other_recipe.scenario.skip, recipe.scenario.skip) != (1, 0):
             differences.append(f"scenario.skip is {other_recipe.scenario.skip} there and {recipe.scenario.skip} here")
+        if trained_on(other) != trained_on(folder):
+            differences.append("its data differs")
         if differences:
             found = "; ".join(differences)
             raise UserError(f"{without_first} must differ from {run} in scenario.skip=1 alone, but {found}")
@@ -83,6 +85,10 @@ def open_run(run: str | Path, overrides: Overrides) -> tuple[RunFolder, Recipe]:
     return folder, recipe
 
 
+def trained_on(folder: RunFolder) -> str:
+    return folder.summary()["provenance"]["data"]["fingerprint"]
+
+
 def differences_beyond(allowed: dict[str, Any], there: Recipe, here: Recipe) -> list[str]:
     return list(differing_keys(*(recipe.model_dump(mode="json", exclude=allowed) for recipe in (there, here))))
 
@@ -92,7 +98,7 @@ def probe_saved_models(folder: RunFolder, recipe: Recipe, first: int | None = No
     hardware = Hardware(recipe.train)
     show_messages()
     tasks = plan_tasks(recipe, open_datasets(recipe))
-    if tasks.provenance["fingerprint"] != folder.summary()["provenance"]["data"]["fingerprint"]:
+    if tasks.provenance["fingerprint"] != trained_on(folder):
         raise UserError(f"{recipe.data.root} is not the data that {folder.path} was trained on: set data.root to that")
     saved = SavedBackbone(recipe, Plan(len(tasks.class_names), len(tasks.stages)))
     hardware.place(saved)

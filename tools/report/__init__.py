@@ -3,7 +3,8 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+
+from ...files import typed_path
 
 
 def main(argv: Sequence[str]) -> None:
@@ -25,5 +26,5 @@ def main(argv: Sequence[str]) -> None:
     if not args.no_files:
         from .output import write_report
 
-        page = write_report(Path(args.out).expanduser(), table)
+        page = write_report(typed_path(args.out), table)
         print(printable(f"Wrote {page}, with Markdown, CSV and LaTeX beside it"), file=sys.stderr)

@@ -69,7 +69,7 @@ def is_download(run: Run) -> bool:
 def is_recipe(run: Run, command: str) -> bool:
     """A key that is newer than the run counts as its default. Further measurements do not change the figures."""
     every_key, chosen_keys = shipped_keys(command)
-    compared = [key for key in run.keys | chosen_keys if not key.startswith("evaluation.")]
+    compared = [key for key in (*run.keys, *run.null_keys, *chosen_keys) if not key.startswith("evaluation.")]
     return all(run.keys.get(key) == every_key.get(key) for key in compared)
 
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from ...errors import UserError
+from ...files import typed_path
 from ...run_record import FREE_KEYS, flatten, read_summary
 from .schema import Analyses, Summary
 from .text import printable
@@ -26,6 +27,7 @@ class Run:
     seed: int
     root: str | list[str]
     keys: Keys  # those that define the experiment
+    null_keys: set[str]  # left out of `keys`, though the recipe has them
     summary: Summary
     analyses: Analyses  # `onward eval`'s, or else the run's own
 
@@ -47,7 +49,7 @@ class Run:
 
 def read_runs(arguments: Sequence[str], problems: list[str]) -> list[Run]:
     """Each run once. One that cannot be read is an error if it was named, and one of the `problems` if it was found."""
-    named = [Path(argument).expanduser() for argument in arguments]
+    named = [typed_path(argument) for argument in arguments]
     folders: dict[Path, Path] = {}
     for top in named:
         if not top.is_dir():
@@ -92,6 +94,8 @@ def read_run(folder: Path, problems: list[str]) -> Run:
         for key, kind in {"seed": int, "data.root": str | list, "method.name": str, "scenario.skip": int}.items():
             if not isinstance(keys.get(key), kind):
                 raise ValueError(f"it has no {key}")
+    if keys.get("train.batch_norm") == "per_rank":  # which makes their number a part of the experiment
+        keys["ranks"] = summary.provenance.hardware.get("ranks")
     analyses: Analyses = summary
     if (evaluation := folder / "evaluation.json").exists():
         try:
@@ -99,7 +103,8 @@ def read_run(folder: Path, problems: list[str]) -> Run:
                 analyses = Analyses.model_validate_json(evaluation.read_bytes())
         except UserError as error:
             problems.append(f"Left out: {error}. Run `onward eval` again.")
-    return Run(folder, keys["seed"], keys["data.root"], experiment_keys(keys), summary, analyses)
+    null_keys = {key for key, value in keys.items() if value is None}
+    return Run(folder, keys["seed"], keys["data.root"], experiment_keys(keys), null_keys, summary, analyses)
 
 
 @cache
