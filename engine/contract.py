@@ -1,5 +1,6 @@
 """Holds a user's method or backbone to the rules that give it speed, several ranks and exact resumes."""
 
+import difflib
 import pickle
 import random
 import traceback
@@ -101,6 +102,9 @@ class Contract:
             isinstance(terms, Mapping) and terms and all(torch.is_tensor(t) and not t.ndim for t in terms.values())
         ):
             return "the loss must return a dict of scalar tensors, such as {'classification': F.cross_entropy(...)}"
+        for name in phase.loss_weights.keys() - terms.keys():  # unless it is a slip, its term starts at a later task
+            if meant := difflib.get_close_matches(name, terms.keys() - phase.loss_weights.keys(), cutoff=0.85):
+                return f"a weight is named `{name}`, and the term is `{meant[0]}`. Spell them alike, or weigh both."
         if reads.places and (train.compile is not False or train.cuda_graph):
             return (
                 f"the loss reads from a tensor ({reads.places[0]}), so it could not be compiled or replayed on a GPU. "

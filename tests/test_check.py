@@ -71,6 +71,16 @@ def test_the_picture_holds_the_views_that_are_trained_on(check, tmp_path):
     assert np.ptp(tiles[-1], axis=2).max() <= 1 < np.ptp(tiles[0], axis=2).max()
 
 
+def test_the_picture_spells_accents(check, tmp_path):
+    root, captions = tiny.write_images(tmp_path / "images", classes=2), []
+    for name in "aé", "aü":
+        for split in root.iterdir():
+            min(split.iterdir()).rename(split / name)
+        check("c100_bsce", {"data.root": root})
+        captions.append(np.asarray(Image.open("c100_bsce-views.png"))[: picture.MARGIN_TOP])
+    assert not np.array_equal(*captions)  # as they are if both letters are drawn as a box
+
+
 def test_only_an_earlier_picture_is_replaced(check, tmp_path, capsys):
     check("c100_sl")
     check("c100_sl")

@@ -50,6 +50,12 @@ def test_imagenet_recipe_trains_at_224_px_from_shards_of_real_photos(shared, tmp
     assert [row["phase"] for row in tiny.metrics(tmp_path / "run")] == ["train", "train", "balance"]
 
 
+def test_no_command_lists_the_commands(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "turn runs into a table" in capsys.readouterr().err
+
+
 def test_help_loads_nothing_heavy():
     script = "import sys, onward.tools.cli; assert not {'torch', 'numpy', 'pydantic'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

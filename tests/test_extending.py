@@ -218,6 +218,7 @@ BROKEN_METHODS = [
     (with_loss("np.random.beta(1, 1)", "return terms"), "draws random numbers"),
     (with_loss("self.n += 1", "return terms"), "the loss changes `n`"),
     (with_loss("return {'head': self.head(torch.ones(1, 32)).sum()}"), "does not use backbone.conv1.weight"),
+    (with_phase("replace(p, loss_weights={'clasification': 2})"), "`clasification`, and the term is `classification`"),
     (with_phase("p.loss"), "must yield a Phase"),
     (with_phase("p", "self.grown = nn.Linear(1, 1)"), "`grown.bias` was added or resized"),
     (with_phase("p", "self.means = torch.ones(1)"), "would miss the tensor `means`"),

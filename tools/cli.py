@@ -27,9 +27,11 @@ def dispatch(program: str, commands: Mapping[str, tuple[str, str]], argv: Sequen
         epilog="commands:\n" + "\n".join(f"  {name:10}{purpose}" for name, (_, purpose) in commands.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=commands)
+    parser.add_argument("command", nargs="?", choices=commands)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help=f"see `{program} COMMAND --help`")
     args = parser.parse_args(argv)
+    if args.command is None:
+        parser.exit(2, parser.format_help())
     importlib.import_module(commands[args.command][0]).main(args.arguments)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
@@ -16,6 +17,7 @@ from ...kernels.augment import View
 COLUMNS, DRAWS = 8, 3
 SMALLEST_TILE, GAP, MARGIN_LEFT, MARGIN_TOP = 128, 4, 72, 24  # pixels
 SOFTWARE = "onward check"
+FONT = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")  # Pillow's own has no accents
 
 
 def require_replaceable(path: Path) -> None:
@@ -39,7 +41,7 @@ def draw_views(path: Path, feed: Feed, views: Mapping[str, View], class_names: S
     side = feed.data.image_size * max(1, SMALLEST_TILE // feed.data.image_size)
     pitch = side + GAP
     sheet = Image.new("RGB", (MARGIN_LEFT + COLUMNS * pitch, MARGIN_TOP + len(rows) * pitch), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    pen, font = ImageDraw.Draw(sheet), ImageFont.truetype(FONT, 13)
     for column, label in enumerate(feed.labels[samples]):
         pen.text((MARGIN_LEFT + column * pitch, GAP), class_names[label][: side // 8], "black", font)
     for row, name in enumerate(rows):
