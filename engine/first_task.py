@@ -18,7 +18,6 @@ from .data.dataset import digest
 from .data.scenario import TaskSequence
 from .experiment import Experiment
 from .files import replacing
-from .methods.base import Method
 from .methods.representation.objective import ObjectiveOptions
 from .methods.representation.strategies import Strategy
 from .progress import log
@@ -77,7 +76,7 @@ def inputs(recipe: Recipe, tasks: TaskSequence) -> Iterator[Any]:
 
 
 class FirstTask:
-    """A folder for the first task of one `identity`."""
+    """A folder named by a first task's `identity`. It serves no other, as data may change while a job is queued."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -89,17 +88,17 @@ class FirstTask:
     def train(self, recipe: Recipe, tasks: TaskSequence) -> None:
         """Train what is left of it, or wait for the process that does."""
         with FileLock(self.path / ".lock"):
-            if self.trained:
+            if self.trained or identity(recipe, tasks) != self.path.name:
                 return
             with Checkpoints(self.path, 60 * recipe.train.checkpoint_minutes).active() as checkpoints:
                 Experiment(plainest(recipe), tasks).learn_first_task(checkpoints)
             with replacing(self.path / "trained"):
                 pass
 
-    def state_for(self, method: Method) -> RunState | None:
-        """As far as it has been trained. What `method` holds for later tasks keeps its initial values."""
-        state = Checkpoints(self.path).read_newest()
-        if state is None or state.phase is None:
+    def state_for(self, experiment: Experiment) -> RunState | None:
+        """As far as it has been trained. What the method holds for later tasks keeps its initial values."""
+        method, state = experiment.method, Checkpoints(self.path).read_newest()
+        if state is None or state.phase is None or identity(experiment.recipe, experiment.tasks) != self.path.name:
             return None
         log.info("Going on from the shared first task in %s", self.path)
         wrapped = isinstance(method, Strategy) and plainest(method.recipe) is not method.recipe

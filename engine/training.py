@@ -97,7 +97,7 @@ def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None,
         folder.write_summary(summarize(experiment, state.results))
 
     def head_start() -> RunState | None:
-        return first_task.state_for(experiment.method) if first_task else None
+        return first_task.state_for(experiment) if first_task else None
 
     checkpoints = Checkpoints(folder.checkpoints, 60 * recipe.train.checkpoint_minutes, head_start)
     with checkpoints.active(), Trackers() as trackers:

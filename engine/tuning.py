@@ -149,7 +149,7 @@ class Tuner:
         tasks = plan_tasks(recipe, [self.dataset])
         experiment = Experiment(recipe, tasks)
         first_task = FirstTask(self.folder / "first-tasks" / identity(recipe, tasks))
-        checkpoints = Checkpoints(head_start=partial(first_task.state_for, experiment.method))
+        checkpoints = Checkpoints(head_start=partial(first_task.state_for, experiment))
         try:
             first_task.train(recipe, tasks)
             with checkpoints.active(), closing(experiment.run(checkpoints)) as learned:

@@ -8,6 +8,7 @@ from test_resume import outcome
 
 import tiny
 from onward.data.scenario import open_datasets, plan_tasks
+from onward.experiment import Experiment
 from onward.first_task import LATER_METHOD_KEYS, FirstTask, identity
 from onward.methods import METHODS
 from onward.recipe_loader import load_recipe
@@ -67,7 +68,7 @@ def test_run_that_takes_a_first_task_over_ends_the_same(image_root, tmp_path, st
     giver, taker = SHARING[case]
     assert identity(*planned(*giver, image_root)) == identity(*planned(*taker, image_root))
     train_resolved(planned(*taker, image_root, tmp_path / "alone")[0])
-    alone, first_task = len(steps), FirstTask(tmp_path / "first")
+    alone, first_task = len(steps), FirstTask(tmp_path / identity(*planned(*giver, image_root)))
     first_task.train(*planned(*giver, image_root))
     assert len(steps) > alone
     train_resolved(planned(*taker, image_root, tmp_path / "shared")[0], first_task)
@@ -85,7 +86,7 @@ def test_stops_and_a_change_of_trainer_change_nothing(image_root, tmp_path):
         return planned("c100_simsiam", CASSLE, image_root, tmp_path / out)[0]
 
     train_resolved(run("alone"))
-    first_task = FirstTask(tmp_path / "first")
+    first_task = FirstTask(tmp_path / identity(*planned("c100_simsiam", {}, image_root)))
     stopped(1, first_task.train, *planned("c100_simsiam", PFR, image_root))
     assert not first_task.trained
     train_resolved(run("early"), first_task)
@@ -93,6 +94,15 @@ def test_stops_and_a_change_of_trainer_change_nothing(image_root, tmp_path):
     stopped(1, train_resolved, run("late"), first_task)
     train_resolved(run("late"), first_task)
     assert outcome(tmp_path / "early") == outcome(tmp_path / "late") == outcome(tmp_path / "alone")
+
+
+def test_first_task_is_not_shared_with_data_that_has_changed_since(image_root, tmp_path, steps):
+    earlier, later = (planned("c100_il", {}, root, tmp_path / "run") for root in (image_root, "digits"))
+    first_task = FirstTask(tmp_path / identity(*earlier))
+    first_task.train(*later)
+    assert not steps and not first_task.trained
+    first_task.train(*earlier)
+    assert first_task.state_for(Experiment(*earlier)) and not first_task.state_for(Experiment(*later))
 
 
 AFFECTING = {
