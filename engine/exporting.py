@@ -17,8 +17,7 @@ from .methods.base import Method, Plan
 from .portable import Predictor, as_onnx, backbone_weights, traced
 from .progress import log, show_messages
 from .recipe import Model, Recipe
-from .recipe_loader import override
-from .run_folder import RunFolder
+from .run_folder import RunFolder, for_saved_models
 from .run_record import Summary
 
 FORMAT = 1
@@ -32,7 +31,7 @@ def export(run: str | Path, out: str | Path | None = None, task: int | None = No
     summary, out = folder.summary(), typed_path(out) if out else folder.path / "export"
     task = chosen_task(folder, summary, task)
     earlier_files = files_of_earlier_export(out)
-    recipe = saved_recipe(folder)
+    recipe = for_saved_models(folder.recipe())
     method = build_method(recipe, Plan(len(summary["class_names"]), len(summary["tasks"])))
     load_weights(method, folder.model_path(task - 1))
 
@@ -86,14 +85,6 @@ def files_of_earlier_export(out: Path) -> set[str]:
     if foreign := [name for name in (CARD, BACKBONE, PROGRAM, ONNX) if name not in ours and (out / name).exists()]:
         raise UserError(f"{out / foreign[0]} was not written by `onward export`: move it, or choose another --out")
     return ours & {BACKBONE, PROGRAM, ONNX}
-
-
-def saved_recipe(folder: RunFolder) -> Recipe:
-    trained = folder.recipe()
-    recipe = override(trained, {"model.pretrained": False} if hasattr(trained.model, "pretrained") else {})
-    if recipe.code_digest != trained.code_digest:
-        log.warning("The code of the method or backbone has been edited since this run. Exporting with today's.")
-    return recipe
 
 
 def load_weights(method: Method, path: Path) -> None:

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from .errors import UserError
 from .files import replacing, typed_path
+from .progress import log
 from .recipe import Recipe
-from .recipe_loader import load_recipe, write_recipe
+from .recipe_loader import load_recipe, override, write_recipe
 from .run_record import FORMAT, Summary, differing_keys, read_summary
 
 
@@ -95,3 +96,11 @@ class RunFolder:
             file.write(self.model_path(len(summary["tasks"]) - 1).read_bytes())
         self.write_summary(summary)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
+
+
+def for_saved_models(trained: Recipe) -> Recipe:
+    """The recipe that builds a model to load saved weights into. It needs no pretrained ones."""
+    recipe = override(trained, {"model.pretrained": False} if hasattr(trained.model, "pretrained") else {})
+    if recipe.code_digest != trained.code_digest:
+        log.warning("The code of the method or backbone has been edited since this run. Using today's.")
+    return recipe

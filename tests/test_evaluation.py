@@ -160,3 +160,12 @@ def test_eval_opens_a_class_incremental_run_and_refuses_to_change_it(train, tmp_
 def test_bench_knn(capsys):
     main(["bench", "knn", "--bank", "300", "--queries", "20", "--width", "8"])
     assert "300 x 20 x 8" in capsys.readouterr().out
+
+
+def test_eval_needs_no_pretrained_weights(train, tmp_path):
+    timm, file = pytest.importorskip("timm"), tmp_path / "pretrained.pt"
+    torch.save(timm.create_model("test_resnet").state_dict(), file)
+    keys = {"model.backbone": "timm:test_resnet", "model.pretrained": True, "scenario.tasks": 1}
+    summary = train("c100_sl", keys | {"model.arguments.pretrained_cfg_overlay.file": file})
+    file.unlink()
+    assert evaluate(tmp_path / "run")["accuracy"] == summary["accuracy"]

@@ -17,7 +17,7 @@ from ..models.backbones import build_backbone
 from ..progress import log, show_messages
 from ..recipe import Evaluation, Recipe
 from ..recipe_loader import Overrides, load_recipe
-from ..run_folder import RunFolder
+from ..run_folder import RunFolder, for_saved_models
 from ..run_record import differing_keys
 from .evaluator import Result, curves, describe
 from .representation import RepresentationEvaluator, first_task_effects
@@ -100,7 +100,7 @@ def probe_saved_models(folder: RunFolder, recipe: Recipe, first: int | None = No
     tasks = plan_tasks(recipe, open_datasets(recipe))
     if tasks.provenance["fingerprint"] != trained_on(folder):
         raise UserError(f"{recipe.data.root} is not the data that {folder.path} was trained on: set data.root to that")
-    saved = SavedBackbone(recipe, Plan(len(tasks.class_names), len(tasks.stages)))
+    saved = SavedBackbone(for_saved_models(recipe), Plan(len(tasks.class_names), len(tasks.stages)))
     hardware.place(saved)
     results = []
     with RepresentationEvaluator(saved, tasks, hardware) as evaluator:
