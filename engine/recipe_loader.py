@@ -3,22 +3,20 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
 from functools import reduce
 from importlib.resources import files
 from pathlib import Path
-from typing import IO, Any, get_args
+from typing import IO, Any
 
-from pydantic import BaseModel, ValidationError, create_model
-from pydantic_core import ErrorDetails
+from pydantic import ValidationError, create_model
 from ruamel.yaml import YAML, YAMLError
 
 from .errors import UserError, suggestion
 from .files import replacing, typed_path
-from .kernels.augment import View
 from .methods import method_class
 from .models.backbones import backbone_options
 from .recipe import MethodOptions, Model, Recipe
+from .recipe_mistakes import explain_all, explain_missing_method
 from .run_record import INCIDENTAL_KEYS
 from .user_code import anchored, code_digest, is_import_path, options_class
 
@@ -143,7 +141,8 @@ def parse_override(typed: str) -> tuple[str, Any]:
     try:
         return key, text if key in PATH_KEYS and text[0] != "[" else YAML(typ="safe").load(text)
     except (ValueError, YAMLError):
-        raise UserError(f"{key}: cannot read the value '{text}'; a list reads [1,2,3]") from None
+        hint = "a list reads [1,2,3], with no spaces or in quotes"
+        raise UserError(f"{key}: cannot read the value '{text}'; {hint}") from None
 
 
 def nest(dotted_key: str, value: Any) -> Tree:
@@ -167,11 +166,7 @@ def merge(base: Tree, layer: Tree, section: str = "") -> Tree:
 def validate(tree: Tree) -> Recipe:
     name, backbone = (value_at(tree, *key) for key in CODE_KEYS)
     if name is None:
-        if strays := [key for key in tree if key not in Recipe.model_fields]:
-            raise UserError(no_such_key(strays[0], ["extends", *keys_of(Recipe)]))
-        if not isinstance(tree.get("method", {}), dict):
-            raise UserError(not_a_section("method", tree["method"], ["method.name"]))
-        raise UserError("the recipe needs a method.name. One that has `extends: c100_podnet` inherits it.")
+        raise UserError(explain_missing_method(tree))
     method = options_class(method_class(str(name)), MethodOptions)
     model = Model if backbone is None else backbone_options(str(backbone))
     if tree.get("code_digest") is None:
@@ -183,54 +178,4 @@ def validate(tree: Tree) -> Recipe:
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
-        keys = ["extends", *keys_of(schema)]
-        if isinstance(tree.get("views"), dict):
-            keys += [f"views.{view}.{field.name}" for view in tree["views"] for field in fields(View)]
-        # A value that fits no side of a union fails once per side; the first says enough.
-        problems = {key_of(problem, tree): problem for problem in reversed(error.errors())}
-        raise UserError("\n".join(explain(key, problem, keys) for key, problem in problems.items())) from None
-
-
-def keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from keys_of(kind, f"{prefix}{name}.")
-
-
-def key_of(problem: ErrorDetails, tree: Any) -> str:
-    """The dotted key that the user wrote, without the names of types that pydantic adds."""
-    path = []
-    for part in problem["loc"]:
-        if isinstance(tree, dict) and part in tree:
-            path.append(str(part))
-            tree = tree[part]
-    while is_unknown_key(problem) and isinstance(tree, dict) and tree:
-        part, tree = next(iter(tree.items()))
-        path.append(str(part))
-    return ".".join(path)
-
-
-def is_unknown_key(problem: ErrorDetails) -> bool:
-    return problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
-
-
-def no_such_key(key: str, keys: list[str]) -> str:
-    misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    return f"there is no recipe key '{key}'. {suggestion(key, misplaced or keys)}"
-
-
-def not_a_section(key: str, value: Any, keys: list[str]) -> str:
-    inner = [known for known in keys if known.startswith(f"{key}.")]
-    return f"{key}={value!r} is impossible: it is a section, with keys such as {', '.join(inner[:3])}"
-
-
-def explain(key: str, problem: ErrorDetails, keys: list[str]) -> str:
-    if is_unknown_key(problem):
-        return no_such_key(key, keys)
-    if problem["type"] == "model_type":
-        return not_a_section(key, problem["input"], keys)
-    if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-    return f"{key}={problem['input']!r} is impossible: {problem['msg'].replace('Input', 'it', 1)}"
+        raise UserError(explain_all(error, tree, schema)) from None

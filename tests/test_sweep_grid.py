@@ -132,6 +132,8 @@ def test_mistakes_in_arguments_are_named(tmp_path):
         ("murata_co2l", "digits"): "give it alone",
         ("digits", "--seeds", "one"): "seeds.0 is impossible",
         ("digits", "--grid", "train.lr=1,2"): r"such as \[a, b\]",
+        ("digits", "--grid", "train.lr=[1,", "2]"): "with no spaces or in quotes",
+        ("digits", "--grid", "train.lr=[1]", "--grid", "train.lr=[2]"): "a key twice",
         ("digits", tmp_path / "digits.yaml"): "would both be digits/seed0",
     }.items():
         with pytest.raises(UserError, match=message):

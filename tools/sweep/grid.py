@@ -35,7 +35,7 @@ class Group(Section):
         """So that a key is the same key, whether it is written with dots or in sections."""
         if not isinstance(tree, dict):
             return tree
-        keys = {}
+        keys: Keys = {}
         for key, value in tree.items():
             is_section = isinstance(value, dict) and value
             keys |= {f"{key}.{inner}": v for inner, v in cls.dotted(value).items()} if is_section else {key: value}
@@ -101,13 +101,16 @@ def read_runs(
     """The sweep's folder and its runs. What the arguments say goes before what a file says."""
     if not names:
         raise UserError(f"name recipes, a sweep file, or one of the shipped sweeps: {', '.join(shipped_sweeps())}")
+    varied = dict(map(parse_override, grid))  # first, as the end of a list with spaces would pass for a recipe
+    if len(varied) < len(grid):
+        raise UserError("--grid names a key twice: give all its values in one list")
     files = [found for name in names if (found := find_sweep(name))]
     if files and len(names) > 1:
         raise UserError(f"{files[0][0]} is a sweep, which names its own recipes: give it alone")
     path, sweep = files[0] if files else (Path("sweep"), Sweep(recipes=list(names)))
     keys = dict(map(parse_override, overrides))
     typed_out, typed_seeds = keys.pop("out", None), [keys.pop("seed")] if "seed" in keys else []
-    tree = {"set": keys, "grid": dict(map(parse_override, grid)), "seeds": [*seeds, *typed_seeds]}
+    tree = {"set": keys, "grid": varied, "seeds": [*seeds, *typed_seeds]}
     typed = Sweep.of(tree | {"out": typed_out if out is None else out}, "the arguments")
     folder = typed_path(typed.out or sweep.out or f"runs/{path.stem}")
     groups = [combined(sweep, group, typed) for group in sweep.groups or [Group()]]
