@@ -20,7 +20,7 @@ from .first_task import FirstTask
 from .hardware import join_ranks
 from .progress import log, show_messages
 from .recipe import Recipe
-from .recipe_loader import Overrides, load_recipe
+from .recipe_loader import Overrides, load_recipe, present_code
 from .run_folder import RunFolder
 from .run_record import Summary, differing_keys
 from .trackers import Trackers, require_trackers
@@ -89,6 +89,9 @@ def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None,
     ranks.on_first(lambda: folder.begin(recipe, earlier or summarize(experiment, [])))
     setup = "{device}, {ranks} rank(s), {engine}, {precision}".format(**experiment.hardware.describe())
     log.info("%s %d tasks into %s on %s", "Resuming" if earlier else "Training", stages, folder.path, setup)
+
+    if present_code(recipe) != recipe.code_digest:
+        log.warning("Edited code is training under an earlier code's digest. For a run of its own: code_digest=null")
 
     def write_task(predictions: pa.Table) -> None:
         state = experiment.state
