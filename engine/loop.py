@@ -52,6 +52,7 @@ class Trainer:
         steps = steps_per_epoch(len(phase.samples), options)
         done = resumed.steps if resumed else 0
         keeps_momentum = self.recipe.train.keep_momentum and index == 0
+        title = f"task {self.state.task + 1} {phase.name}"
 
         def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
             key = self.recipe.seed, self.state.task, index, epoch
@@ -66,7 +67,7 @@ class Trainer:
 
         with (
             prepared_step(self.method, phase, self.hardware) as step,
-            progress_bar(self.state.task, phase, done, steps) as progress,
+            progress_bar(title, options.epochs * steps * options.batch_size, done * options.batch_size) as progress,
             self.checkpoints.signals.deferred(),
         ):
             if resumed:

@@ -9,7 +9,6 @@ from typing import Any
 from tqdm import tqdm
 
 from . import ranks
-from .methods.base import Phase
 
 log = logging.getLogger("onward")
 
@@ -36,14 +35,16 @@ class ProgressLines(tqdm):
         return True
 
 
-def progress_bar(task: int, phase: Phase, steps_done: int, steps_per_epoch: int) -> tqdm:
-    options, on_terminal = phase.optimization, sys.stderr.isatty()
+def progress_bar(title: str, images: int, done: int = 0, delay_s: float = 0) -> tqdm:
+    """It appears after `delay_s`, and on the first rank only."""
+    on_terminal = sys.stderr.isatty()
     kind: Any = partial(tqdm, mininterval=0.5, leave=False) if on_terminal else ProgressLines
     bar = "|{bar}|" if on_terminal else ","
     return kind(
-        desc=f"task {task + 1} {phase.name}",
-        initial=steps_done * options.batch_size,
-        total=options.epochs * steps_per_epoch * options.batch_size,
+        desc=title,
+        initial=done,
+        total=images,
+        delay=delay_s,
         unit=" images",
         unit_scale=True,
         bar_format="{desc}: {percentage:3.0f}%" + bar + " {rate_noinv_fmt}, {remaining} left{postfix}",

@@ -51,8 +51,9 @@ class Scenario(Section):
     """Classes in the first task. Null means `increment`."""
     increment: PositiveInt = 10
     """Classes in each later task. The last takes what is left."""
-    order: Seed | list[NonNegativeInt] | str = "natural"
-    """A named order, `natural`, a list of labels, a seed for a shuffle, or `seed` to shuffle by the run's seed."""
+    order: Seed | list[Annotated[int, Field(ge=0, strict=True)]] | list[str] | str = "natural"
+    """A named order, `natural`, a list of labels or of class names, a seed for a shuffle, or `seed` to shuffle by the
+    run's seed. Quote names that are numbers."""
     tasks: PositiveInt | None = None
     """Stop after this many tasks."""
     skip: NonNegativeInt = 0

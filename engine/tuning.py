@@ -68,9 +68,9 @@ def hold_out(dataset: Dataset, seed: int) -> Dataset:
     )
 
 
-def pseudo_sequence(recipe: Recipe, classes: int) -> dict[str, Any]:
+def pseudo_sequence(recipe: Recipe, names: Sequence[str]) -> dict[str, Any]:
     """The first task's classes as three tasks, 50 as 30 + 10 + 10, so that tuning sees no later class."""
-    base = class_order(recipe, classes)[: len(cut_classes(recipe, classes)[0])]
+    base = class_order(recipe, names)[: len(cut_classes(recipe, len(names))[0])]
     if len(base) < 3:
         raise UserError(f"tuning cuts the first task into three, and it has {len(base)} classes: raise scenario.base")
     increment = max(1, len(base) // 5)
@@ -93,7 +93,7 @@ class Tuner:
             raise UserError("tuning needs a single data.root")
         self.dataset = hold_out(dataset, recipe.seed)
         self.whole_sequence = recipe.method.name == "co2l"  # and its last accuracy, as Co2L's own paper does
-        self.scenario = {} if self.whole_sequence else pseudo_sequence(recipe, len(dataset.class_names))
+        self.scenario = {} if self.whole_sequence else pseudo_sequence(recipe, dataset.class_names)
         self.study = self.open_study()
 
     def open_study(self) -> optuna.Study:

@@ -21,8 +21,19 @@ def plan(root, more=None):
 
 
 def test_published_orders():
-    assert class_order(load_recipe("c10_sl"), 10) == [1, 4, 9, 6, 3, 5, 0, 2, 8, 7]
-    assert class_order(load_recipe("c100_podnet"), 100) == np.random.RandomState(1993).permutation(100).tolist()
+    assert class_order(load_recipe("c10_sl"), ["class"] * 10) == [1, 4, 9, 6, 3, 5, 0, 2, 8, 7]
+    order = class_order(load_recipe("c100_podnet"), ["class"] * 100)
+    assert order == np.random.RandomState(1993).permutation(100).tolist()
+
+
+def test_an_order_may_name_its_classes():
+    def order(text):
+        return class_order(load_recipe("c10_sl", [f"scenario.order={text}"]), ["1", "2", "caf\u00e9", "owl"])
+
+    assert order("[owl, cafe\u0301]") == [3, 2]
+    assert (order("['2', '1']"), order("[2, 1]")) == ([1, 0], [2, 1])
+    with pytest.raises(UserError, match=r"no class 'owls'\. Did you mean 'owl'"):
+        order("[owls]")
 
 
 def test_tasks_follow_the_order_and_the_last_takes_what_is_left(image_root):

@@ -30,7 +30,7 @@ def test_spaces_are_the_papers():
 
 
 def test_pseudo_sequence_is_the_base_classes_as_30_10_10():
-    scenario = pseudo_sequence(load_recipe("c100_ucir"), 100)["scenario"]
+    scenario = pseudo_sequence(load_recipe("c100_ucir"), ["class"] * 100)["scenario"]
     assert (scenario["base"], scenario["increment"], len(scenario["order"])) == (30, 10, 50)
     assert scenario["order"][:3] == [68, 56, 78]
 

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError, suggestion
+from ..files import typed_path
 from .dataset import Dataset, Listing, Split, SplitT, digest
 from .protocols import CLASS_LISTS
-from .text import SHOWN_ITEMS, bullets, heading, read_lines, tidy, typed_path
+from .text import SHOWN_ITEMS, bullets, heading, read_lines, tidy
 
 logger = logging.getLogger("onward")
 

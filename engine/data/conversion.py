@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..files import typed_path
 from .classes import assemble
 from .dataset import Dataset, Listing, digest
 from .decoding import SourceSplit
@@ -14,7 +15,6 @@ from .opening import list_source, names_shards, open_dataset, unreadable_as_user
 from .shards.layout import FILES, INDEX, MANIFEST, Encoding, read_manifest
 from .shards.publishing import publish, staging
 from .sources.indexable import Indexable, list_indexable
-from .text import typed_path
 
 logger = logging.getLogger("onward")
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UserError
+from ..files import typed_path
 from .classes import assemble
 from .dataset import Dataset, Listing
 from .decoding import SourceSplit
@@ -15,7 +16,6 @@ from .sources.builtin import BUILT_IN
 from .sources.folder import list_folder
 from .sources.manifest import MANIFEST_SUFFIXES, list_manifest
 from .sources.parquet import find_parquet, list_parquet
-from .text import typed_path
 
 
 def open_dataset(root: str | Path, classes: str | Path | int | None = None) -> Dataset:

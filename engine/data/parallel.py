@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,8 @@ from typing import Any, TypeVar
 import joblib
 import torch
 from torch.utils.data import DataLoader
-from tqdm import tqdm
+
+from ..progress import progress_bar
 
 T = TypeVar("T")
 
@@ -46,14 +46,7 @@ def map_on_cores(function: Callable[[int], T], items: Sequence[int], title: str,
 
     A progress bar appears after `delay` seconds.
     """
-    with tqdm(
-        total=len(items),
-        desc=title,
-        unit=" images",
-        delay=delay,
-        mininterval=0.1 if sys.stderr.isatty() else 10,  # a log file keeps every update
-        disable=os.environ.get("RANK", "0") != "0",
-    ) as progress:
+    with progress_bar(title, len(items), delay_s=delay) as progress:
         for result in _map(function, items):
             progress.update()
             yield result

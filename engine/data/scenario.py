@@ -12,6 +12,7 @@ from ..errors import UserError, suggestion
 from ..recipe import Recipe
 from . import Dataset, Split, open_dataset
 from .protocols import ORDERS
+from .text import tidy
 
 UNUSED = -1
 
@@ -76,7 +77,7 @@ def plan_tasks(recipe: Recipe, datasets: Sequence[Dataset]) -> TaskSequence:
             order = list(range(len(dataset.class_names)))
             tasks = [range(len(names), len(names) + len(order))]
         else:
-            order = class_order(recipe, len(dataset.class_names))
+            order = class_order(recipe, dataset.class_names)
             tasks = cut_classes(recipe, len(order))
             order = order[: tasks[-1].stop]
         parts.append(relabel(dataset, order, len(names), scenario.test_per_class))
@@ -136,8 +137,8 @@ def make_stages(recipe: Recipe, train: Labelled, tasks: list[range], generator: 
     return [Stage(classes, noisy, np.sort(samples)) for classes, samples in zip(tasks, shares, strict=True)]
 
 
-def class_order(recipe: Recipe, classes: int) -> list[int]:
-    order = recipe.seed if recipe.scenario.order == "seed" else recipe.scenario.order
+def class_order(recipe: Recipe, names: Sequence[str]) -> list[int]:
+    classes, order = len(names), recipe.seed if recipe.scenario.order == "seed" else recipe.scenario.order
     if order == "natural":
         return list(range(classes))
     if isinstance(order, int):
@@ -152,6 +153,10 @@ def class_order(recipe: Recipe, classes: int) -> list[int]:
                 "Give a seed instead, such as scenario.order=0."
             )
         return list(ORDERS[order])
-    if not order or len(set(order)) < len(order) or max(order) >= classes:
-        raise UserError(f"scenario.order must list labels from 0 to {classes - 1}, each at most once")
-    return list(order)
+    label_of = {name: label for label, name in enumerate(names)}
+    if unknown := [item for item in order if isinstance(item, str) and tidy(item) not in label_of]:
+        raise UserError(f"scenario.order: there is no class '{unknown[0]}'. {suggestion(unknown[0], names)}")
+    labels = [label_of[tidy(item)] if isinstance(item, str) else item for item in order]
+    if not labels or len(set(labels)) < len(labels) or max(labels) >= classes:
+        raise UserError(f"scenario.order must list class names, or labels from 0 to {classes - 1}, each at most once")
+    return labels

@@ -1,6 +1,5 @@
 """Names as people write them, and lists of names in messages."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -17,10 +16,6 @@ TRAIN_WORDS = ("train", "training")
 def tidy(name: str) -> str:
     """One spelling for a name: macOS stores accents decomposed, and a Linux file name need not be UTF-8."""
     return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode()).strip()
-
-
-def typed_path(text: str | Path) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for `~data`, where a shell leaves it alone)
 
 
 def heading(cell: str) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from ...data.feed import steps_per_epoch
 from ...data.protocols import CLASS_LISTS
 from ...data.scenario import TaskSequence, plan_tasks
 from ...data.sources.builtin import BUILT_IN, TORCHVISION_FILES, download_folder
+from ...files import typed_path
 from ...kernels.augment import View
 from ...methods import build_method
 from ...methods.base import Method, Phase, Plan, Task
@@ -70,7 +70,7 @@ def is_present(root: str) -> bool:
     """A benchmark downloads nothing."""
     if root in TORCHVISION_FILES:
         return (download_folder() / TORCHVISION_FILES[root]).exists()
-    return root in BUILT_IN or Path(root).expanduser().exists()
+    return root in BUILT_IN or typed_path(root).exists()
 
 
 def roots(recipe: Recipe) -> list[str]:

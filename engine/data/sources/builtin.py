@@ -12,6 +12,7 @@ from filelock import FileLock
 from PIL import Image
 
 from ...errors import UserError
+from ...files import typed_path
 from ..classes import SPLIT_SEED, TEST_FRACTION, hold_out, in_class_order
 from ..dataset import Listing, digest
 from ..decoding import Source, SourceSplit
@@ -54,7 +55,7 @@ def list_digits() -> Listing[SourceSplit]:
 
 
 def download_folder() -> Path:
-    return Path(os.environ.get("ONWARD_DATA", "~/.cache/onward")).expanduser()
+    return typed_path(os.environ.get("ONWARD_DATA", "~/.cache/onward"))
 
 
 def list_downloaded(name: str) -> Listing[SourceSplit]:
