@@ -87,7 +87,9 @@ def test_graphs_do_not_grow_with_tasks(image_root, name, strategy, graphs):
 def test_inductor_trains_as_eager_does(train, tmp_path):
     more = {"scenario.tasks": 1, "model.gates": "se"}
     train("c100_bsce", more, "eager")
+    counters.clear()
     train("c100_bsce", {**more, "train.compile": True}, "compiled")
+    assert counters["aot_autograd"]["autograd_cache_saved"] + counters["aot_autograd"]["autograd_cache_hit"] == 1
     assert tiny.distance(tiny.weights(tmp_path / "compiled"), tiny.weights(tmp_path / "eager")) < 2e-3
 
 
