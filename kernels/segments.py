@@ -1,7 +1,7 @@
 """The passes that a normalisation layer makes over its maps: their moments, and then one multiply-add.
 
 Whatever is constant along a segment (statistics, scale, shift, a gate) folds into that multiply-add, so each direction
-needs one reduction. The reductions are kernels. The pointwise work is plain PyTorch, which `torch.compile` fuses with
+needs one reduction. On a GPU that is a kernel. The pointwise work is plain PyTorch, which `torch.compile` fuses with
 the additions, ReLUs and pooling around it.
 """
 
@@ -37,6 +37,11 @@ def multiply_add(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x * scale[:, None] + shift[:, None]
 
 
+def relu_gradient(upstream: Tensor, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    # Not spelt as `multiply_add`, or the compiler would share that with the forward pass and store the mask.
+    return torch.where(scale[:, None] * x + shift[:, None] > 0, upstream, 0)
+
+
 class _Sums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, wide: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,21 +67,30 @@ class _Affine(torch.autograd.Function):
         upstream = upstream.contiguous()
         if ctx.relu:  # its mask is worked out again from `x`, which is read anyway
             of_shift, of_scale = _sums(x, upstream, scale.contiguous(), shift.contiguous())
-            # Not spelt as in `forward`, or the compiler would share the expression and store the mask.
-            upstream = torch.where(scale[:, None] * x + shift[:, None] > 0, upstream, 0)
+            upstream = relu_gradient(upstream, x, scale, shift)
         else:
             of_shift, of_scale = _sums(x, upstream, None, None)
         return upstream * scale[:, None], None, of_scale, of_shift, None
 
 
-def _compute(x: Tensor, weights: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> tuple[Tensor, Tensor]:
+def _sums(x: Tensor, weights: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> tuple[Tensor, Tensor]:
     """Along each segment, the sums of w and of w x. Without `weights` w is x; with a `scale`, a ReLU masks w."""
+    if x.is_cuda:
+        return _kernel(x, weights, scale, shift)
+    x = x.to(working_dtype(x))
+    w = x if weights is None else weights.to(x.dtype)
+    if scale is not None and shift is not None:
+        w = relu_gradient(w, x, scale, shift)
+    return w.sum(1), (w * x).sum(1)
+
+
+def _launch(x: Tensor, weights: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> tuple[Tensor, Tensor]:
     return backend("segments", x).sums(x, weights, scale, shift)
 
 
 def _fake(x: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
-    total = x.new_empty(x.shape[0], x.shape[2], dtype=working_dtype(x))
+    total = x.new_empty(x.shape[0], x.shape[2], dtype=torch.float32)
     return total, torch.empty_like(total)
 
 
-_sums = define("segment_sums", _compute, _fake)
+_kernel = define("segment_sums", _launch, _fake)

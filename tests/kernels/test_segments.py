@@ -20,7 +20,10 @@ def assert_right(sums, x, weights, scale, shift):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 25, 70), (2, 1157, 64), (1, 5000, 5)])
 def test_sums_in_the_interpreter(interpret, form, shape):
     given = arguments(form, shape, torch.float16)
-    assert_right(interpret(in_triton, *given), *given)
+    sums = interpret(in_triton, *given)
+    assert_right(sums, *given)
+    promised = torch.ops.onward.segment_sums(*arguments(form, shape, torch.float16, "meta"))
+    assert [(s.shape, s.stride(), s.dtype) for s in sums] == [(s.shape, s.stride(), s.dtype) for s in promised]
 
 
 @pytest.mark.gpu
