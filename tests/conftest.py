@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,10 @@ def shared():
     if "ONWARD_SHARED" not in os.environ:
         pytest.skip("set ONWARD_SHARED to the folder of real data and reference values")
     return Path(os.environ["ONWARD_SHARED"]).resolve()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each phase ends with a collection, which would walk through every imported module
 
 
 def pytest_runtest_setup(item):

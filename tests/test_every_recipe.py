@@ -14,6 +14,7 @@ from onward import checkpoint, experiment, loop, optimizer, step
 from onward.checkpoint import Checkpoints
 from onward.errors import UserError
 from onward.methods import METHODS
+from onward.models.resnet import BLOCKS
 from onward.recipe_loader import shipped_recipes
 from onward.step import weighed
 
@@ -25,6 +26,12 @@ PAIRS = [
 ]
 FRAMEWORK = [f"{name}_ours" for name in CLASSIFIERS[2:]]
 EVERY_STEP = [*[(name, None) for name in CLASSIFIERS + FRAMEWORK], *PAIRS]
+
+
+@pytest.fixture
+def shallow(monkeypatch):
+    """Tracing takes time for each layer, and three blocks have every kind."""
+    monkeypatch.setitem(BLOCKS, "resnet18", (2, 1))
 
 
 def with_strategy(strategy):
@@ -53,7 +60,7 @@ def test_senseless_pair_is_refused_with_the_reason(train, name, strategy):
 
 
 @pytest.mark.parametrize(("name", "strategy"), EVERY_STEP)
-def test_step_traces_without_a_break_and_computes_the_same(image_root, name, strategy):
+def test_step_traces_without_a_break_and_computes_the_same(shallow, image_root, name, strategy):
     """Traced, BatchNorm takes its all-groups-at-once form, so this also compares the two forms in whole models."""
     _, phase, images, labels = tiny.second_task(tiny.experiment(name, image_root, with_strategy(strategy)))
     torch.compiler.reset()
@@ -75,7 +82,7 @@ def test_step_runs_on_the_meta_device(image_root, name, strategy):
 
 
 @pytest.mark.parametrize(("name", "strategy", "graphs"), [("c100_podnet_ours", None, 3), ("c100_slmlp", "lwf", 2)])
-def test_graphs_do_not_grow_with_tasks(image_root, name, strategy, graphs):
+def test_graphs_do_not_grow_with_tasks(shallow, image_root, name, strategy, graphs):
     more = {"scenario.tasks": 6, "train.compile": "aot_eager", **with_strategy(strategy)}
     run = tiny.experiment(name, image_root, more)
     counters.clear()
@@ -84,7 +91,7 @@ def test_graphs_do_not_grow_with_tasks(image_root, name, strategy, graphs):
     assert not counters["graph_break"]
 
 
-def test_inductor_trains_as_eager_does(train, tmp_path):
+def test_inductor_trains_as_eager_does(shallow, train, tmp_path):
     more = {"scenario.tasks": 1, "model.gates": "se"}
     train("c100_bsce", more, "eager")
     counters.clear()
