@@ -36,12 +36,6 @@ def join_ranks() -> bool:
     return cpu
 
 
-def configure_compiler() -> None:
-    torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
-    # Or every run would trace the backward pass anew. The cache's key covers both directions of such a function.
-    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
-
-
 class Hardware:
     def __init__(self, train: Train) -> None:
         # The recipe, not the launcher, decides precision, compilation and the batch.
@@ -56,8 +50,8 @@ class Hardware:
         self.compiler = {False: None, True: "inductor", "aot_eager": "aot_eager"}[compiles]
         self.cuda_graph = train.cuda_graph and on_gpu and self.accelerator.distributed_type == DistributedType.NO
         self.zero_stage = self.configure_deepspeed() if self.deepspeed else 0
-        if self.compiler:
-            configure_compiler()
+        if self.compiler and ranks.count() > 1:
+            torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = self.precision != "fp32"  # PyTorch would round fp32 convolutions
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torchvision
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from onward.models.heads import LinearHead, ProxyHead, learning_only
 from onward.models.mlp import MLP, PROJECTORS
@@ -108,28 +107,6 @@ def test_one_pass_equals_a_pass_per_stream_and_view(gates):
     )
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), **close)
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()], **close)
-
-
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize(("backbone", "gates"), [("resnet18", "two_stream"), ("resnet50", "se"), ("resnet18", "none")])
-def test_folded_layers_equal_pytorchs(monkeypatch, backbone, gates, training):
-    """The form that compiled and multi-rank steps take, with groups of two sizes."""
-    model = ResNet(Model(backbone=backbone, width=4, gates=gates)).double().train(training)
-    for name, tensor in model.state_dict().items():
-        if "bn" in name:
-            tensor.uniform_(0.5, 1)
-    images, results = torch.randn(8, 3, 16, 16, dtype=torch.float64), []
-    for folds in False, True:
-        monkeypatch.setattr(Norm, "folds", lambda _, folds=folds: folds)
-        twin = copy.deepcopy(model)
-        for gate in twin.gates:
-            gate.float().register_forward_pre_hook(lambda _, given: given[0].float())
-        features, maps, sources, ssl_features = twin(images, ssl_rows=0 if gates == "none" else 4)
-        outputs = [output.float() for output in (features, *maps, *sources, ssl_features)]
-        sum(output.square().sum() for output in outputs).backward()
-        results.append((outputs, twin.state_dict(), [parameter.grad for parameter in twin.parameters()]))
-    for folded, stock in zip(*map(tree_leaves, results), strict=True):
-        assert (folded - stock).norm() <= 1e-3 * stock.norm() + 1e-6
 
 
 def test_the_three_sets_of_statistics_stay_apart():

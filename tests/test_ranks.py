@@ -20,7 +20,6 @@ import tiny
 from onward import ranks
 from onward.checkpoint import Checkpoints
 from onward.evaluation.features import PIXELS_PER_BATCH
-from onward.models.norm import Norm
 from onward.step import prepared_step
 
 ROOT = Path(__file__).parents[1]
@@ -71,8 +70,6 @@ def activation(kind):
         if kind == "smooth":
             patch.setattr(torch.Tensor, "relu", lambda x: F.gelu(x))
             patch.setattr(torch.nn.ReLU, "forward", lambda _, x: F.gelu(x))
-            normalise = Norm.forward  # whose own ReLU is fused
-            patch.setattr(Norm, "forward", lambda *x, relu=False: normalise(*x).relu() if relu else normalise(*x))
         yield
 
 

@@ -1,7 +1,7 @@
 """BatchNorm for a batch that stacks several views or streams, each normalised on its own."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ranks
-from ..kernels.segments import Segments
 
 
 class Statistics(IntEnum):
@@ -53,34 +52,15 @@ class Norm(nn.Module):
         self.register_buffer("running_mean", torch.zeros(statistics, channels))
         self.register_buffer("running_var", torch.ones(statistics, channels))
 
-    def forward(self, x: Tensor, groups: Groups, relu: bool = False) -> Tensor:
+    def forward(self, x: Tensor, groups: Groups) -> Tensor:
         if self.folds():
-            return self.all_groups_at_once(x, groups, relu)
+            return self.all_groups_at_once(x, groups)
         parts = x.split([group.rows for group in groups]) if len(groups) > 1 else [x]
         normalised = [self.one_group(part, group.statistics) for part, group in zip(parts, groups, strict=True)]
-        y = torch.cat(normalised) if len(groups) > 1 else normalised[0]
-        return y.relu() if relu else y
-
-    def gated(self, x: Tensor, groups: Groups, gate: Callable[[Tensor], Tensor], rows: slice) -> tuple[Tensor, Tensor]:
-        """Normalise, and multiply the first rows by `gate(z)`, z being the spatial means of `rows`. Returns z too."""
-
-        def factors(z: Tensor) -> Tensor:
-            return F.pad(gate(z), (0, 0, 0, len(x) - len(z)), value=1)
-
-        if not self.folds():
-            y = self(x, groups)
-            z = spatial_mean(y, rows)
-            return y * factors(z).to(y.dtype)[:, :, None, None], z
-        images, chunks = Segments(x, len(x)), len(group_of_each_chunk(groups))
-        moments = images.moments() if self.training else ()
-        of_chunks = self.coefficients(x, groups, lambda: [m.unflatten(0, (chunks, -1)).mean(1) for m in moments])
-        scale, shift = (values.repeat_interleave(len(x) // chunks, 0) for values in of_chunks)
-        z = (moments[0][rows] if moments else spatial_mean(x, rows)) * scale[rows] + shift[rows]
-        factor = factors(z)
-        return images.affine(factor * scale, factor * shift), z
+        return torch.cat(normalised) if len(groups) > 1 else normalised[0]
 
     def folds(self) -> bool:
-        """Whether to fold everything into one multiply-add. Uncompiled and alone, PyTorch's own kernel is faster."""
+        """Whether to take all groups at once. Uncompiled and alone, PyTorch's own kernel is faster."""
         return torch.compiler.is_compiling() or (self.training and self.ranks_spanned() > 1)
 
     def ranks_spanned(self) -> int:
@@ -90,28 +70,23 @@ class Norm(nn.Module):
         mean, var = self.running_mean[statistics], self.running_var[statistics]
         return F.batch_norm(x, mean, var, self.weight, self.bias, self.training, self.momentum, self.eps)
 
-    def all_groups_at_once(self, x: Tensor, groups: Groups, relu: bool = False) -> Tensor:
+    def all_groups_at_once(self, x: Tensor, groups: Groups) -> Tensor:
         """One reduction, one collective and one pointwise pass, however many groups there are."""
-        chunks = Segments(x, len(group_of_each_chunk(groups)))
-        return chunks.affine(*self.coefficients(x, groups, chunks.moments), relu)
-
-    def coefficients(self, x: Tensor, groups: Groups, moments: Callable[[], Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
-        """Each chunk's scale and shift. Only training asks for the chunks' `moments`."""
-        owners = group_of_each_chunk(groups)
+        channels_last, owners = x.movedim(1, -1), group_of_each_chunk(groups)
+        chunks = channels_last.reshape(len(owners), -1, x.shape[1]).float()
         if self.training:
-            mean, square = moments()
-            mean, var = self.batch_moments(mean, square, groups, x[:, 0].numel() // len(owners))
+            mean, var = self.batch_moments(chunks, groups, owners)
         else:
             sets = [groups[owner].statistics for owner in owners]
             mean, var = self.running_mean[sets], self.running_var[sets]
-        scale = torch.rsqrt(var + self.eps)
-        if self.weight is None or self.bias is None:
-            return scale, -mean * scale
-        return scale * self.weight, self.bias - mean * scale * self.weight
+        y = (chunks - mean[:, None]) * torch.rsqrt(var + self.eps)[:, None]
+        if self.weight is not None and self.bias is not None:
+            y = y * self.weight + self.bias
+        return y.to(x.dtype).reshape(channels_last.shape).movedim(-1, 1)
 
-    def batch_moments(self, mean: Tensor, square: Tensor, groups: Groups, chunk_values: int) -> tuple[Tensor, Tensor]:
-        """From each chunk's own mean and mean square to the mean and variance of its group."""
-        owners = group_of_each_chunk(groups)
+    def batch_moments(self, chunks: Tensor, groups: Groups, owners: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """Each chunk's mean and variance, which are those of its group."""
+        mean, square = chunks.mean(1), chunks.square().mean(1)
         if self.ranks_spanned() > 1:
             mean, square = ranks.mean(torch.stack([mean, square]))
         if len(owners) > len(groups):
@@ -119,17 +94,12 @@ class Norm(nn.Module):
             mean, square = mix(pooling, mean), mix(pooling, square)
         var = (square - mean.square()).clamp_min(0)
         if self.momentum:
-            chunk_values *= self.ranks_spanned()
+            chunk_values = chunks.shape[1] * self.ranks_spanned()
             kept, of_mean, of_var = running_update(groups, len(self.running_mean), self.momentum, chunk_values)
             kept_share = mean.new_tensor(kept)[:, None]
             self.running_mean.copy_(kept_share * self.running_mean + mix(of_mean, mean.detach()))
             self.running_var.copy_(kept_share * self.running_var + mix(of_var, var.detach()))
         return mean, var
-
-
-def spatial_mean(maps: Tensor, rows: slice = slice(None)) -> Tensor:
-    # Through a channels-last view, because autograd builds the gradients of slices and means contiguously.
-    return maps.movedim(1, -1)[rows].mean((1, 2), dtype=torch.float32)
 
 
 def normalise_per_rank(model: nn.Module) -> None:

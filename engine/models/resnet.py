@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..recipe import Model
-from .norm import Groups, Norm, Statistics, per_view, spatial_mean
+from .norm import Groups, Norm, Statistics, per_view
 from .precision import in_fp32
 
 BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3), "resnet32": (5, 5, 5)}
@@ -49,8 +49,17 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1, padding
     return layer
 
 
+def channels_last(maps: Tensor) -> Tensor:
+    """A view to slice and pool through: autograd builds their gradients contiguously, so in this layout."""
+    return maps.movedim(1, -1)
+
+
+def spatial_mean(maps: Tensor, rows: slice = slice(None)) -> Tensor:
+    return channels_last(maps)[rows].mean((1, 2), dtype=torch.float32)
+
+
 def first_rows(maps: Tensor, rows: int) -> Tensor:
-    return maps.movedim(1, -1)[:rows].movedim(-1, 1)  # so that the gradient is channels-last too
+    return channels_last(maps)[:rows].movedim(-1, 1)
 
 
 class Block(nn.Module):
@@ -75,13 +84,14 @@ class Block(nn.Module):
             nn.init.zeros_((self.bn3 or self.bn2).get_parameter("weight"))
 
     def forward(self, x: Tensor, groups: Groups, source_rows: slice) -> tuple[Tensor, Tensor | None]:
-        branch, last_norm = self.conv2(self.bn1(self.conv1(x), groups, relu=True)), self.bn2
+        branch = self.bn2(self.conv2(self.bn1(self.conv1(x), groups).relu()), groups)
         if self.conv3 and self.bn3:
-            branch, last_norm = self.conv3(self.bn2(branch, groups, relu=True)), self.bn3
+            branch = self.bn3(self.conv3(branch.relu()), groups)
         if self.gate is None:
-            return last_norm(branch, groups) + self.shortcut(x, groups), None
-        branch, source = last_norm.gated(branch, groups, self.gate, source_rows)
-        return branch + self.shortcut(x, groups), source
+            return branch + self.shortcut(x, groups), None
+        source = spatial_mean(branch, source_rows)
+        scale = F.pad(self.gate(source), (0, 0, 0, len(x) - len(source)), value=1)  # only the first rows are gated
+        return branch * scale.to(branch.dtype)[:, :, None, None] + self.shortcut(x, groups), source
 
     def shortcut(self, x: Tensor, groups: Groups) -> Tensor:
         if self.stride > 1:
@@ -122,7 +132,7 @@ class ResNet(nn.Module):
         """Encode `views` supervised views, followed by `ssl_rows` rows that hold two self-supervised views."""
         rows = len(images) - ssl_rows
         groups = per_view(rows, views) + (per_view(ssl_rows, 2, Statistics.SSL) if ssl_rows else ())
-        x = self.bn1(self.conv1(images), groups, relu=True)
+        x = self.bn1(self.conv1(images), groups).relu()
         if self.pools:
             x = F.max_pool2d(x, 3, 2, 1)
         source_rows = slice(0, rows)
