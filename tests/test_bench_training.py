@@ -69,6 +69,7 @@ def test_each_recipe_takes_the_overrides_that_follow_it():
         ("digits --against fast", "'fast' is not one of"),
         ("digits --seconds nan", "at least 0"),
         ("digits --json no/such/file.json", "a folder that exists"),
+        ("c100_sl model.backbone=timm:resnet18", "no others can be timed"),
     ],
 )
 def test_mistakes_are_refused(line, message, capsys):

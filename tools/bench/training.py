@@ -144,6 +144,11 @@ class Benchmark:
 
     def run(self) -> None:
         recipes = [load_recipe(race.recipe, race.overrides) for race in self.races]
+        if any(recipe.has_foreign_code for recipe in recipes):
+            raise UserError(
+                "the baselines are stock versions of Onward's own methods and ResNets, so no others can be timed "
+                "beside them. `onward run` shows any recipe's images/s, and keeps them in metrics.parquet."
+            )
         lanes = [[self.open(race, name) for name in ("onward", *self.args.against)] for race in self.races]
         deadline = self.deadline()
         self.show(f"Preparing {self.opened} contender(s). Compiling can take minutes.")
