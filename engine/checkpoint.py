@@ -138,9 +138,8 @@ class Checkpoints:
         return sorted(self.folder.glob("[0-9]" * 6 + ".pt"), reverse=True) if self.folder else []
 
     def load(self) -> RunState | None:
-        return ranks.on_first(
-            lambda: self.read_newest() or self.head_start()
-        )  # the other nodes need not see the folder
+        # On the first rank, as the other nodes need not see the folder.
+        return ranks.on_first(lambda: self.read_newest() or self.head_start())
 
     def read_newest(self) -> RunState | None:
         for path in self.paths():

@@ -31,7 +31,8 @@ def export(run: str | Path, out: str | Path | None = None, task: int | None = No
     summary, out = folder.summary(), typed_path(out) if out else folder.path / "export"
     task = chosen_task(folder, summary, task)
     earlier_files = files_of_earlier_export(out)
-    recipe = for_saved_models(folder.recipe())
+    trained = folder.recipe()
+    recipe = for_saved_models(trained)
     method = build_method(recipe, Plan(len(summary["class_names"]), len(summary["tasks"])))
     load_weights(method, folder.model_path(task - 1))
 
@@ -44,7 +45,7 @@ def export(run: str | Path, out: str | Path | None = None, task: int | None = No
         "class_names": summary["class_names"][: predictor.classes],
         "preprocessing": preprocessing(recipe),
         "backbone": {"loads_into": stock_architecture(recipe.model), "features": method.backbone.feature_width},
-        "recipe": folder.recipe().model_dump(mode="json"),
+        "recipe": trained.model_dump(mode="json"),
     }
     files = {BACKBONE: safetensors.torch.save(backbone_weights(method.backbone))}
     program, serialised = traced(predictor, recipe.data.image_size), io.BytesIO()

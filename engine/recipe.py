@@ -43,6 +43,10 @@ class Data(Section):
     budget_gb: NonNegativeFloat | None = None
     """Tasks larger than this are streamed. Null goes by the device's free memory."""
 
+    @property
+    def roots(self) -> list[str]:
+        return self.root if isinstance(self.root, list) else [self.root]
+
 
 class Scenario(Section):
     kind: Literal["classes", "data"] = "classes"

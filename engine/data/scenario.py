@@ -64,8 +64,7 @@ def within(labels: np.ndarray, classes: range) -> np.ndarray:
 
 
 def open_datasets(recipe: Recipe) -> list[Dataset]:
-    roots = recipe.data.root if isinstance(recipe.data.root, list) else [recipe.data.root]
-    return [open_dataset(root, recipe.data.classes) for root in roots]
+    return [open_dataset(root, recipe.data.classes) for root in recipe.data.roots]
 
 
 def plan_tasks(recipe: Recipe, datasets: Sequence[Dataset]) -> TaskSequence:

@@ -73,12 +73,9 @@ def is_present(root: str) -> bool:
     return root in BUILT_IN or typed_path(root).exists()
 
 
-def roots(recipe: Recipe) -> list[str]:
-    return recipe.data.root if isinstance(recipe.data.root, list) else [recipe.data.root]
-
-
 def open_tasks(recipe: Recipe) -> TaskSequence:
-    datasets = [(open_dataset if is_present(root) else stand_in)(root, recipe.data.classes) for root in roots(recipe)]
+    data = recipe.data
+    datasets = [(open_dataset if is_present(root) else stand_in)(root, data.classes) for root in data.roots]
     return plan_tasks(recipe, datasets)
 
 
@@ -115,8 +112,9 @@ def describe(recipe: Recipe) -> Figures:
     images = torch.empty(batch * len(phase.views), 3, size, size, device="meta")
     with FlopCounterMode(display=False) as counter:
         weighed(phase.loss, {}, images, torch.empty(batch, dtype=torch.int64, device="meta"))[0].backward()
+    sources = [root if is_present(root) else f"synthetic ({root} is absent)" for root in recipe.data.roots]
     return {
-        "data": " + ".join(root if is_present(root) else f"synthetic ({root} is absent)" for root in roots(recipe)),
+        "data": " + ".join(sources),
         "task": timed_task(tasks) + 1,
         "batch_size": batch,
         "views": len(phase.views),

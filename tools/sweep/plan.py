@@ -53,8 +53,7 @@ def statuses(runs: list[Run]) -> list[Status]:
     for run in runs:
         recipe, data = run.recipe, run.recipe.data
         try:
-            roots = data.root if isinstance(data.root, list) else [data.root]
-            tasks = plan_tasks(recipe, [opened(root, data.classes) for root in roots])
+            tasks = plan_tasks(recipe, [opened(root, data.classes) for root in data.roots])
             earlier = RunFolder(str(recipe.out)).earlier_run(recipe, tasks.provenance["fingerprint"])
             finished = earlier and earlier["finished"]
             if not finished and run.variant not in built:  # no seed changes whether a method can be built
