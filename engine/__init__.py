@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .training import train
+    from .workflows.train import train
 
 __all__ = ["train"]
 
@@ -11,7 +11,7 @@ __all__ = ["train"]
 def __getattr__(name: str) -> Any:
     # Lazy, so that `onward.kernels` and `onward --help` load nothing of the engine.
     if name == "train":
-        from .training import train
+        from .workflows.train import train
 
         return train
     raise AttributeError(f"module 'onward' has no attribute {name!r}")

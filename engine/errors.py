@@ -22,6 +22,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     """Turn a `UserError` into a message and exit status 2, with no traceback."""

@@ -1,5 +1,7 @@
 """The keys of a recipe, their types and their defaults. A method's own keys stand beside the method."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -23,6 +25,24 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+HALVES = tuple(0.5 * i for i in range(1, 21))
+
+
+class Later:
+    """Marks a key that acts only after the first task is trained: `flat: Annotated[float, Later] = 1.0`.
+
+    Runs of a sweep or a study that differ only in such keys train their first task once.
+    """
+
+
+@dataclass(frozen=True)
+class Search:
+    """The values that `onward tune` tries for a key by default: `flat: Annotated[float, Search((1, 2, 4))] = 1.0`."""
+
+    values: Sequence[float]
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
@@ -40,6 +60,12 @@ class Data(Section):
     """Subtracted from each channel, on a scale of 0 to 1."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     """Divides each channel."""
+    class_level: PositiveInt | None = None
+    """Which level of nested folders names the classes, counted from 1 below the split. Null requires it to be clear."""
+    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
+    """How many bits of 16-bit images hold data. Null goes by the largest value among the training images."""
+    allow_test_copies: bool = False
+    """Accept a given split in which over 5% of the test images are copies of training images."""
     budget_gb: NonNegativeFloat | None = None
     """Tasks larger than this are streamed. Null goes by the device's free memory."""
 
@@ -99,6 +125,10 @@ class Model(Section):
     """Start each branch's last BatchNorm scale at 0."""
     gates: Literal["none", "se", "two_stream"] = "none"
     """Channel gates: ordinary squeeze-and-excitation, or Murata's, which read an ungated second stream."""
+    weights: Text | None = None
+    """Start the backbone from a finished run's folder, or from a `.safetensors`, `.pt` or `.pth` file."""
+    frozen: bool = False
+    """Train nothing of the backbone, and keep it in evaluation mode."""
 
     @property
     def is_foreign(self) -> bool:
@@ -107,7 +137,7 @@ class Model(Section):
 
 
 class Optimization(Section):
-    """SGD for one phase."""
+    """How one phase is optimised."""
 
     epochs: PositiveInt = 160
     """Epochs per task."""
@@ -115,16 +145,27 @@ class Optimization(Section):
     """Images per step, over all ranks."""
     last_batch: Literal["fill", "drop"] = "fill"
     """Fill an epoch's last batch from the start of its order, or drop it unless it is the only one."""
-    optimizer: Literal["sgd", "lars"] = "sgd"
-    """LARS scales each layer's step, and decays no biases or BatchNorm parameters."""
+    micro_batches: PositiveInt = 1
+    """Gradient accumulation: each batch passes the network in this many parts, and one update follows. BatchNorm and
+    losses over pairs of images then see one part at a time."""
+    optimizer: Literal["sgd", "lars", "adam", "adamw"] = "sgd"
+    """LARS scales each layer's step, and decays no biases or BatchNorm parameters. AdamW decouples the decay."""
     lr: PositiveFloat = 0.1
     """The peak learning rate."""
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """SGD's momentum."""
+    momentum: Decay = 0.9
+    """The momentum of SGD and LARS."""
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """The decay rates of Adam's and AdamW's two moving averages."""
+    eps: PositiveFloat = 1e-8
+    """Added to the denominator of Adam and AdamW."""
+    clip_norm: PositiveFloat | None = None
+    """Scale the whole gradient down to this Euclidean norm where it is longer."""
     weight_decay: NonNegativeFloat = 0.0
     """On every trained parameter."""
     schedule: Literal["cosine", "step"] = "cosine"
-    """How the rate changes, once an epoch. `step` with no milestones is constant."""
+    """How the rate changes. `step` with no milestones is constant."""
+    schedule_by: Literal["epoch", "step"] = "epoch"
+    """Whether the warm-up and the schedule move once an epoch or at every step."""
     final_lr: NonNegativeFloat = 0.0
     """Where the cosine ends."""
     milestones: tuple[Share, ...] = ()
@@ -142,14 +183,30 @@ class Optimization(Section):
             raise ValueError("milestones are for schedule=step: set that, or milestones=[]")
         return self
 
+    def steps_per_epoch(self, samples: int) -> int:
+        full, rest = divmod(samples, self.batch_size)
+        return max(1, full + (rest > 0 and self.last_batch == "fill"))
+
+
+class ParameterGroup(Section):
+    parameters: Text
+    """A pattern of parameter names, as in the saved model: `backbone.*`, `*.bias`."""
+    lr_factor: PositiveFloat = 1.0
+    """Multiplies their learning rate."""
+    weight_decay: NonNegativeFloat | None = None
+    """Their weight decay. Null means the phase's."""
+
 
 class Train(Optimization):
+    groups: tuple[ParameterGroup, ...] = ()
+    """Parameters with their own rate or decay, such as `[{parameters: 'backbone.*', lr_factor: 0.1}]`. Each entry has
+    `parameters`, `lr_factor` and `weight_decay`. A parameter takes the first entry whose pattern matches its name."""
     first_lr: PositiveFloat | None = None
     """The first task's peak rate. Null means `lr`."""
     first_task_length: PositiveInt = 1
     """The first task lasts this many times `epochs`."""
     keep_momentum: bool = False
-    """Carry SGD's momentum from one task into the next."""
+    """Carry the optimiser's state, such as SGD's momentum, from one task into the next."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the backbone's arithmetic; weights, statistics and losses stay fp32. `auto` is what the hardware has."""
     compile: bool | Literal["auto", "aot_eager"] = "auto"
@@ -175,13 +232,13 @@ class MethodOptions(Section):
 
 
 class Framework(Section):
-    alpha: Share = 0.7
+    alpha: Annotated[Share, Search((0.3, 0.5, 0.7))] = 0.7
     """The classification loss's share beside SimSiam's. At 1 there is no SimSiam branch."""
-    attention_source: NonNegativeFloat = 1.0
+    attention_source: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 1.0
     """Weight that holds the gates' inputs still."""
-    attention_new: NonNegativeFloat = 1.0
+    attention_new: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 1.0
     """Weight that holds the gates still at the student's inputs."""
-    attention_old: NonNegativeFloat = 1.0
+    attention_old: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 1.0
     """Weight that holds the gates still at the teacher's inputs."""
     view: str = "strong"
     """The entry of `views` that SimSiam trains on."""
@@ -189,7 +246,7 @@ class Framework(Section):
     """Width of SimSiam's projector; its predictor's is a quarter. Null is 32 x `model.width`, so 2048."""
 
 
-class LinearProbe(Optimization):
+class ProbeOptimization(Optimization):
     epochs: PositiveInt = 100
     batch_size: Annotated[int, Field(ge=2)] = 256
     lr: PositiveFloat = 1.0
@@ -202,9 +259,9 @@ class Evaluation(Section):
 
     online_every: PositiveInt | None = None
     """Run the fixed k-NN probe every so many epochs."""
-    linear_probe: LinearProbe | None = None
+    linear_probe: Annotated[ProbeOptimization | None, Later] = None
     """Train a linear classifier on the last backbone, with the view `probe`; `{}` takes the paper's settings."""
-    transfer: list[Text] = Field(default_factory=list)
+    transfer: Annotated[list[Text], Later] = Field(default_factory=list)
     """Other data sets on which to probe the last backbone."""
 
 
@@ -213,6 +270,8 @@ class Recipe(Section):
     """The run folder. Null is `runs/<recipe name>-<digest of the keys>`."""
     seed: Seed = 0
     """Fixes initial weights, sample order and augmentation."""
+    continue_from: Text | None = None
+    """A finished run whose model, exemplars and state this one takes over, to train only the tasks that follow."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
     """Where else each epoch's losses and each task's results are logged."""
     code_digest: Text | None = None

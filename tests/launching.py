@@ -17,7 +17,7 @@ PATIENCE_S = 280
 LOOPBACK = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["onward.training", "sklearn.cluster", "torch._dynamo", "deepspeed", "pytest"])
+FORKS.set_forkserver_preload(["onward.workflows.train", "sklearn.cluster", "torch._dynamo", "deepspeed", "pytest"])
 
 
 def free_port():

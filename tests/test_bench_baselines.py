@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from onward.models.norm import Norm
-from onward.step import weighed
 from onward.tools.bench import stock_loaders
 from onward.tools.bench.stock_model import make_stock, using_stock_losses
+from onward.training.step import weighed
 
 
 class Operators(TorchDispatchMode):

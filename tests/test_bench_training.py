@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import tiny
-from onward.recipe_loader import load_recipe
+from onward.loading.recipes import load_recipe
 from onward.tools import gpu_check
 from onward.tools.bench import lanes, profiling, training, workload
 from onward.tools.cli import main

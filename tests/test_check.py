@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import tiny
-from onward.recipe_loader import shipped_recipes
+from onward.loading.recipes import shipped_recipes
 from onward.tools.check import machine, picture
 from onward.tools.cli import main
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from onward.recipe_loader import load_recipe
+from onward.loading.recipes import load_recipe
 from onward.tools.cli import main
 from onward.tools.sweep import parse as parse_sweep
 from onward.tools.sweep.grid import read_runs

@@ -10,8 +10,8 @@ from onward.errors import UserError
 from onward.evaluation import knn as knn_module
 from onward.evaluation.geometry import linear_cka, spectrum
 from onward.evaluation.knn import FIXED, PROBES, knn
-from onward.evaluation.saved import SavedBackbone, evaluate, open_run
 from onward.tools.cli import main
+from onward.workflows.evaluate import SavedBackbone, evaluate, open_run
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

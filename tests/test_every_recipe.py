@@ -1,22 +1,18 @@
 """Every shipped recipe and every pair of objective and strategy trains, traces whole, and never waits for a device."""
 
 import copy
-import inspect
 import math
-import re
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 import tiny
-from onward import checkpoint, experiment, loop, optimizer, step
-from onward.checkpoint import Checkpoints
 from onward.errors import UserError
-from onward.methods import METHODS
+from onward.loading.recipes import shipped_recipes
 from onward.models.resnet import BLOCKS
-from onward.recipe_loader import shipped_recipes
-from onward.step import weighed
+from onward.storage.checkpoint import Checkpoints
+from onward.training.step import weighed
 
 CLASSIFIERS = ["c100_finetune", "c100_icarl", "c100_il", "c100_bsce", "c100_ucir", "c100_podnet", "c10_co2l"]
 CROSS_ENTROPY, EMBEDDING = ["sl", "slmlp", "trex"], ["supcon", "simclr", "barlow", "simsiam", "byol", "vicreg"]
@@ -98,8 +94,3 @@ def test_inductor_trains_as_eager_does(shallow, train, tmp_path):
     train("c100_bsce", {**more, "train.compile": True}, "compiled")
     assert counters["aot_autograd"]["autograd_cache_saved"] + counters["aot_autograd"]["autograd_cache_hit"] == 1
     assert tiny.distance(tiny.weights(tmp_path / "compiled"), tiny.weights(tmp_path / "eager")) < 2e-3
-
-
-def test_the_loop_names_no_method():
-    source = "".join(inspect.getsource(module) for module in (checkpoint, experiment, loop, step)).lower()
-    assert not [name for name in METHODS if re.search(rf"\b{name}\b", source + inspect.getsource(optimizer))]

@@ -15,12 +15,12 @@ import torchvision
 from safetensors.torch import load_file
 
 import tiny
-from onward import exporting
 from onward.errors import UserError
 from onward.evaluation.classification import ClassificationEvaluator
 from onward.evaluation.evaluator import Evaluator
-from onward.signals import Stopped
+from onward.runtime.signals import Stopped
 from onward.tools.cli import main
+from onward.workflows import export as exporting
 
 ROOT = Path(__file__).parents[1]
 DOCUMENTED = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)[0]

@@ -16,14 +16,14 @@ from torch._dynamo.utils import counters
 
 import onward
 import tiny
-from onward.checkpoint import Checkpoints
 from onward.errors import UserError
+from onward.loading.recipes import load_recipe
 from onward.models.backbones import build_backbone
-from onward.progress import log
-from onward.recipe_loader import load_recipe
-from onward.signals import Stopped
-from onward.step import weighed
+from onward.runtime.progress import log
+from onward.runtime.signals import Stopped
+from onward.storage.checkpoint import Checkpoints
 from onward.tools.cli import main
+from onward.training.step import weighed
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"

@@ -8,13 +8,13 @@ from test_resume import outcome
 
 import tiny
 from onward.data.scenario import open_datasets, plan_tasks
-from onward.experiment import Experiment
-from onward.first_task import LATER_METHOD_KEYS, FirstTask, identity
+from onward.loading.recipes import load_recipe
 from onward.methods import METHODS
-from onward.recipe_loader import load_recipe
-from onward.signals import Stopped
-from onward.step import Step
-from onward.training import train_resolved
+from onward.runtime.signals import Stopped
+from onward.training.step import Step
+from onward.workflows.experiment import Experiment
+from onward.workflows.first_task import LATER_METHOD_KEYS, FirstTask, identity
+from onward.workflows.train import train_resolved
 
 TWO = {"scenario.order": [3, 1, 0, 2], "scenario.tasks": None}
 PFR, CASSLE, LWF = ({"method.strategy": strategy} for strategy in ("pfr", "cassle", "lwf"))

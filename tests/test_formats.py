@@ -14,10 +14,10 @@ import pytest
 
 import onward
 import tiny
-from onward.checkpoint import Checkpoints
-from onward.evaluation.saved import evaluate
-from onward.signals import Stopped
-from onward.step import Step
+from onward.runtime.signals import Stopped
+from onward.storage.checkpoint import Checkpoints
+from onward.training.step import Step
+from onward.workflows.evaluate import evaluate
 
 STORED = Path(__file__).parent / "data" / "runs-format-1"
 KEYS = {

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import tiny
-from onward.checkpoint import Checkpoints
-from onward.cuda_graph import WARM_UP_STEPS, Graphed
-from onward.optimizer import set_learning_rate
-from onward.signals import Stopped
-from onward.step import prepared_step
+from onward.runtime.signals import Stopped
+from onward.storage.checkpoint import Checkpoints
+from onward.training.cuda_graph import WARM_UP_STEPS, Graphed
+from onward.training.optimizer import set_learning_rate
+from onward.training.step import prepared_step
 
 pytestmark = pytest.mark.gpu
 

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from onward.checkpoint import Checkpoints
 from onward.errors import UserError
 from onward.methods.incremental.memory import herd
 from onward.methods.incremental.podnet import nca
-from onward.optimizer import set_learning_rate
-from onward.step import prepared_step, weighed
+from onward.storage.checkpoint import Checkpoints
+from onward.training.optimizer import set_learning_rate
+from onward.training.step import prepared_step, weighed
 
 OLD, SEEN = 2, 4  # at the second task, of 6 classes
 

@@ -18,9 +18,9 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from onward import ranks
-from onward.checkpoint import Checkpoints
 from onward.evaluation.features import PIXELS_PER_BATCH
-from onward.step import prepared_step
+from onward.storage.checkpoint import Checkpoints
+from onward.training.step import prepared_step
 
 ROOT = Path(__file__).parents[1]
 # A network this narrow is chaotic: at the recipes' rates, one process alone turns a change of 1e-7 into one of 1e-1.

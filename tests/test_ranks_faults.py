@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import onward.run
 import tiny
 from onward import ranks
-from onward.checkpoint import Checkpoints
-from onward.step import Step
+from onward.storage.checkpoint import Checkpoints
+from onward.training.step import Step
 
 NAME = "c100_finetune"
 

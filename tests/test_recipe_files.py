@@ -5,8 +5,8 @@ import pytest
 from pydantic import create_model
 
 from onward.errors import UserError
+from onward.loading.recipes import digest, load_recipe, shipped_recipes, write_recipe
 from onward.recipe import Train
-from onward.recipe_loader import digest, load_recipe, shipped_recipes, write_recipe
 from onward.tools.cli import main
 
 

@@ -17,12 +17,12 @@ from ruamel.yaml import YAML
 
 import onward
 import tiny
-from onward.evaluation.saved import evaluate
-from onward.recipe_loader import load_recipe, merge, nest
+from onward.loading.recipes import load_recipe, merge, nest
 from onward.tools.cli import main
 from onward.tools.report.curves import accuracy_matrix, cka_matrices, mean_curves
 from onward.tools.report.papers import all_published, papers, shipped_keys
 from onward.tools.report.table import METRICS, tabulate
+from onward.workflows.evaluate import evaluate
 
 CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 CIFAR100 = ["apple", "aquarium_fish", *map(str, range(97)), "worm"]

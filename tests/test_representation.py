@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import tiny
-from onward.checkpoint import Checkpoints
-from onward.optimizer import set_learning_rate
-from onward.recipe_loader import load_recipe
-from onward.step import prepared_step, weighed
+from onward.loading.recipes import load_recipe
+from onward.storage.checkpoint import Checkpoints
+from onward.training.optimizer import set_learning_rate
+from onward.training.step import prepared_step, weighed
 
 
 def second_task(root, name, more=None):

@@ -16,12 +16,13 @@ import torch
 from launching import EXHAUSTIVE, launched
 
 import tiny
-from onward import checkpoint, files, run_folder
-from onward.checkpoint import Checkpoints
 from onward.errors import UserError
 from onward.evaluation.features import extract
-from onward.signals import Stopped, StopSignals
-from onward.step import Step
+from onward.runtime import files
+from onward.runtime.signals import Stopped, StopSignals
+from onward.storage import checkpoint, run_folder
+from onward.storage.checkpoint import Checkpoints
+from onward.training.step import Step
 
 LONGER = {"train.epochs": 2}
 CASES = {

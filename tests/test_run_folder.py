@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import tiny
-from onward.checkpoint import Checkpoints
 from onward.errors import UserError
-from onward.run_folder import RunFolder
-from onward.signals import Stopped
-from onward.step import Step
+from onward.runtime.signals import Stopped
+from onward.storage.checkpoint import Checkpoints
+from onward.storage.run_folder import RunFolder
 from onward.tools.cli import main
+from onward.training.step import Step
 
 NAME, SHORT = "c100_finetune", {"scenario.tasks": 2}
 

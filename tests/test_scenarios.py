@@ -7,12 +7,12 @@ import pytest
 from scipy.io import savemat
 
 import tiny
-from onward.data.feed import epoch_order
 from onward.data.scenario import class_order, open_datasets, plan_tasks
 from onward.errors import UserError
-from onward.optimizer import learning_rate
+from onward.loading.recipes import load_recipe
 from onward.recipe import Optimization
-from onward.recipe_loader import load_recipe
+from onward.training.feed import epoch_order
+from onward.training.optimizer import learning_rate
 
 
 def plan(root, more=None):

@@ -15,11 +15,11 @@ import torch
 from test_resume import outcome
 
 import tiny
-from onward.checkpoint import Checkpoints
-from onward.run_folder import RunFolder
-from onward.step import Step
+from onward.storage.checkpoint import Checkpoints
+from onward.storage.run_folder import RunFolder
 from onward.tools.cli import main
 from onward.tools.sweep import command, devices, scheduler
+from onward.training.step import Step
 
 NAME, SHORT = "c100_il", {"scenario.order": [3, 1, 0, 2], "scenario.tasks": None, "train.epochs": 2}
 GRID = "--grid", "scenario.increment=[2,1]"

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from onward.errors import UserError
-from onward.methods import Plan, build_method
+from onward.loading.building import build_method
+from onward.methods import Plan
 from onward.tools.sweep import parse
 from onward.tools.sweep.grid import read_runs, shipped_sweeps
 

@@ -10,8 +10,8 @@ import pytest
 from test_resume import outcome
 from test_sweep import GRID, LAST, alone, signal_the_sweep_at_step, sweep  # noqa: F401
 
-from onward.checkpoint import Checkpoints
 from onward.errors import UserError
+from onward.storage.checkpoint import Checkpoints
 from onward.tools.sweep.slurm import Cluster
 
 submission = pytest.importorskip("submitit.core.submission")

@@ -10,8 +10,8 @@ import pytest
 
 import tiny
 from onward.errors import UserError
-from onward.signals import Stopped
-from onward.trackers import TRACKERS, TensorBoard
+from onward.runtime.signals import Stopped
+from onward.storage.trackers import TRACKERS, TensorBoard
 
 NAME, SHORT = "c100_finetune", {"scenario.tasks": 2, "train.epochs": 2}
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}

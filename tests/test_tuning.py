@@ -8,12 +8,12 @@ import onward
 import tiny
 from onward.data import open_dataset
 from onward.errors import UserError
-from onward.recipe_loader import load_recipe
-from onward.step import Step
+from onward.loading.recipes import load_recipe
 from onward.tools.cli import main
+from onward.training.step import Step
 
 optuna = pytest.importorskip("optuna")  # a GPU machine that only checks itself may lack it
-from onward.tuning import Tuner, hold_out, pseudo_sequence, published_space  # noqa: E402
+from onward.workflows.tune import Tuner, hold_out, pseudo_sequence, published_space  # noqa: E402
 
 SMALL = {"scenario.base": 5, "scenario.tasks": None}
 

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from onward.checkpoint import Checkpoints
 from onward.data.scenario import open_datasets, plan_tasks
-from onward.experiment import Experiment
-from onward.recipe_loader import load_recipe
-from onward.step import enter_phase
+from onward.loading.recipes import load_recipe
+from onward.storage.checkpoint import Checkpoints
+from onward.training.step import enter_phase
+from onward.workflows.experiment import Experiment
 
 SIZE = {
     "data.classes": None,

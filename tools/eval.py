@@ -18,6 +18,6 @@ def main(argv: Sequence[str]) -> None:
         help="the same run with scenario.skip=1, for forward transfer and the task exclusion difference",
     )
     args = parser.parse_intermixed_args(argv)
-    from ..evaluation.saved import evaluate
+    from ..workflows.evaluate import evaluate
 
     evaluate(args.run, args.overrides, args.without_first)

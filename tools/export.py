@@ -13,6 +13,6 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--out", metavar="FOLDER", help="where to write (default: RUN/export)")
     parser.add_argument("--task", type=int, metavar="N", help="the model after task N, from 1 (default: the last)")
     args = parser.parse_args(argv)
-    from ..exporting import export
+    from ..workflows.export import export
 
     export(args.run, args.out, args.task)

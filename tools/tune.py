@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from ..errors import UserError
-from ..files import typed_path
+from ..runtime.files import typed_path
 
 
 def main(argv: Sequence[str]) -> None:
@@ -26,8 +26,8 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("--trials must be at least 1")
     if find_spec("optuna") is None:
         raise UserError("tuning needs Optuna: pip install optuna")
-    from ..recipe_loader import load_recipe, parse_override
-    from ..tuning import Tuner
+    from ..loading.recipes import load_recipe, parse_override
+    from ..workflows.tune import Tuner
 
     recipe = load_recipe(args.recipe, args.overrides)
     space = dict(map(parse_override, args.space))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError, suggestion
-from ..files import typed_path
+from ..runtime.files import typed_path
 from .dataset import Dataset, Listing, Split, SplitT, digest
 from .protocols import CLASS_LISTS
 from .text import SHOWN_ITEMS, bullets, heading, read_lines, tidy

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..files import typed_path
+from ..runtime.files import typed_path
 from .classes import assemble
 from .dataset import Dataset, Listing, digest
 from .decoding import SourceSplit

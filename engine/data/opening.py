@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UserError
-from ..files import typed_path
+from ..runtime.files import typed_path
 from .classes import assemble
 from .dataset import Dataset, Listing
 from .decoding import SourceSplit
@@ -18,7 +18,14 @@ from .sources.manifest import MANIFEST_SUFFIXES, list_manifest
 from .sources.parquet import find_parquet, list_parquet
 
 
-def open_dataset(root: str | Path, classes: str | Path | int | None = None) -> Dataset:
+def open_dataset(
+    root: str | Path,
+    classes: str | Path | int | None = None,
+    *,
+    class_level: int | None = None,
+    bit_depth: int | None = None,
+    allow_test_copies: bool = False,
+) -> Dataset:
     """List a data set's samples, without decoding any.
 
     `root` is a shard folder, an image folder, a Parquet folder or file, a CSV manifest, or one of `digits`,

@@ -14,7 +14,7 @@ import joblib
 import torch
 from torch.utils.data import DataLoader
 
-from ..progress import progress_bar
+from ..runtime.progress import progress_bar
 
 T = TypeVar("T")
 

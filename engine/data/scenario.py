@@ -64,7 +64,8 @@ def within(labels: np.ndarray, classes: range) -> np.ndarray:
 
 
 def open_datasets(recipe: Recipe) -> list[Dataset]:
-    return [open_dataset(root, recipe.data.classes) for root in recipe.data.roots]
+    reading = recipe.data.model_dump(include={"class_level", "bit_depth", "allow_test_copies"})
+    return [open_dataset(root, recipe.data.classes, **reading) for root in recipe.data.roots]
 
 
 def plan_tasks(recipe: Recipe, datasets: Sequence[Dataset]) -> TaskSequence:

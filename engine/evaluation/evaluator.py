@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from ..data.feed import Feed, open_feed
 from ..data.scenario import Labelled, TaskSequence
-from ..hardware import Hardware
 from ..methods.base import Method, Task
+from ..runtime.hardware import Hardware
+from ..training.feed import Feed, open_feed
 from .features import extract
 
 Result = dict[str, Any]

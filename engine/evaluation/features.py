@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import ranks
-from ..data.feed import Feed
 from ..errors import Diverged
-from ..hardware import Hardware
 from ..kernels.augment import View
 from ..models.backbones import Backbone
+from ..runtime.hardware import Hardware
+from ..training.feed import Feed
 
 PIXELS_PER_BATCH = {"cpu": 2**16, "cuda": 2**21}  # what fits a CPU's cache; what fills a GPU
 

@@ -10,15 +10,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from ..checkpoint import Checkpoints
 from ..data import open_dataset
-from ..data.feed import open_feed
 from ..data.scenario import Part, TaskSequence, relabel
-from ..hardware import Hardware
 from ..kernels.augment import View
-from ..loop import Trainer
 from ..methods.base import Method, Task
-from ..seeding import seeded
+from ..runtime.hardware import Hardware
+from ..runtime.seeding import seeded
+from ..storage.checkpoint import Checkpoints
+from ..training.feed import open_feed
+from ..training.loop import Trainer
 from .evaluator import Evaluator, Result, curves, percent
 from .features import extract
 from .geometry import class_means, linear_cka, nearest_mean, spectrum

@@ -1,83 +1,19 @@
 """The backbone that `model.backbone` names: one of Onward's ResNets, a timm model, or a user's own."""
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
-from pydantic import Field
-from torch import Tensor, nn
-
-from ..errors import UserError, suggestion
 from ..recipe import Model, Recipe
-from ..user_code import TIMM, described, imported_class, is_import_path, options_class
 from .adapted import Adapted
-from .resnet import BLOCKS, ResNet
+from .resnet import ResNet
 
 Backbone = ResNet | Adapted
 
 
-class TimmOptions(Model):
-    pretrained: bool = False
-    """Start from timm's pretrained weights, which it downloads. Set `data.mean` and `data.std` to theirs."""
-    arguments: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of `timm.create_model`, such as `img_size`."""
+class BackboneOptions(Model):
+    """The `model` keys of a backbone other than the plain ResNets, which also know how to build it."""
 
-
-def backbone_options(name: str) -> type[Model]:
-    """The keys of `model` for this backbone."""
-    if name.startswith(TIMM):
-        return TimmOptions
-    if is_import_path(name):
-        return options_class(imported_class("model.backbone", name, nn.Module), Model)
-    if name not in BLOCKS:
-        raise UserError(
-            f"model.backbone must be one of {', '.join(BLOCKS)}, timm:NAME, or your own as file.py:Class. "
-            f"{suggestion(name, BLOCKS)}"
-        )
-    return Model
+    def make_backbone(self, recipe: Recipe) -> Backbone:
+        raise NotImplementedError
 
 
 def build_backbone(recipe: Recipe) -> Backbone:
     options = recipe.model
-    if options.backbone in BLOCKS:
-        return ResNet(options)
-    create: Callable[[Any], nn.Module] = timm_model
-    if is_import_path(options.backbone):
-        create = imported_class("model.backbone", options.backbone, nn.Module)
-    try:
-        network = create(options)
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"model.backbone: cannot build {options.backbone} from `model`: {described(error)}") from None
-    return Adapted(network, feature_width(network, recipe))
-
-
-def timm_model(options: TimmOptions) -> nn.Module:
-    try:
-        import timm
-    except ImportError:
-        raise UserError("model.backbone=timm:NAME needs timm: install Onward with its [timm] extra") from None
-    name = options.backbone.removeprefix(TIMM)
-    if ":" not in name and not timm.is_model(name):  # `hf-hub:` and `local-dir:` are timm's own prefixes
-        raise UserError(f"model.backbone: timm has no model '{name}'. {suggestion(name, timm.list_models())}")
-    return timm.create_model(name, pretrained=options.pretrained, num_classes=0, **options.arguments)
-
-
-@torch.no_grad()
-def feature_width(network: nn.Module, recipe: Recipe) -> int:
-    """Found by a trial, which also sizes lazy layers and shows whether the network takes the recipe's images."""
-    name, size = recipe.model.backbone, recipe.data.image_size
-    try:
-        features = network.eval()(torch.zeros(2, 3, size, size).to(memory_format=torch.channels_last))
-    except Exception as error:
-        hint = f" A transformer may need model.arguments.img_size={size}." if name.startswith(TIMM) else ""
-        raise UserError(
-            f"model.backbone: {name} fails on channels-last images of data.image_size={size} "
-            f"({described(error)}).{hint}"
-        ) from None
-    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
-        found = f"shape {tuple(features.shape)}" if isinstance(features, Tensor) else f"a {type(features).__name__}"
-        raise UserError(f"model.backbone: {name} must return one row of features per image; for 2 it returned {found}")
-    network.train()
-    return features.shape[1]
+    return options.make_backbone(recipe) if isinstance(options, BackboneOptions) else ResNet(options)

@@ -10,8 +10,9 @@ from data_helpers import photo, save
 from safetensors.torch import load_file
 
 import onward
-from onward.data import Encoding, convert, feed
+from onward.data import Encoding, convert
 from onward.errors import UserError
+from onward.training import feed
 
 SMALL = [
     "scenario.base=2",

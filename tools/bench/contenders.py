@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import ranks
-from ...cuda_graph import Graphed
-from ...experiment import Experiment
 from ...methods.base import Losses, Phase
 from ...models.resnet import ResNet
-from ...optimizer import make_optimizer, set_learning_rate
-from ...step import enter_phase, prepared_step, weighed
+from ...training.cuda_graph import Graphed
+from ...training.optimizer import make_optimizer, set_learning_rate
+from ...training.step import enter_phase, prepared_step, weighed
+from ...workflows.experiment import Experiment
 from .report import Figures
 from .stock_loaders import StockLoader
 from .stock_model import make_stock, using_stock_losses

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ... import kernels
 from ...errors import UserError
-from ...hardware import DTYPES
+from ...runtime.hardware import DTYPES
 from . import stock_losses
 from .loss_timing import Step, copy_bytes_per_second, graph_seconds, peak_bytes
 from .report import Table, add_json_option, machine, one_line, write_json

@@ -24,9 +24,9 @@ from tqdm import tqdm
 
 from ... import ranks
 from ...errors import UserError
-from ...experiment import Experiment
-from ...recipe_loader import load_recipe
-from ...seeding import seeded
+from ...loading.recipes import load_recipe
+from ...runtime.seeding import seeded
+from ...workflows.experiment import Experiment
 from .contenders import Contender, Onward, Stock, backbone_alone
 from .profiling import profile_steps
 from .report import Figures, machine

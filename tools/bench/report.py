@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...data.parallel import cores
-from ...files import replacing
+from ...runtime.files import replacing
 
 Figures = dict[str, Any]
 

@@ -22,13 +22,13 @@ from torchvision.transforms import v2
 
 from ... import ranks
 from ...data import hold
-from ...data.feed import epoch_order
 from ...data.holding import Resident
 from ...data.parallel import cores
 from ...data.scenario import Labelled
 from ...kernels.augment import View
 from ...methods.base import Phase
 from ...recipe import Data
+from ...training.feed import epoch_order
 from .timing import seconds_on_one_core
 
 Batch = tuple[Tensor, Tensor]

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from ...data.parallel import cores
 from ...errors import UserError
-from ...recipe_loader import load_recipe
+from ...loading.recipes import load_recipe
 from .lanes import Entry, Lane
 from .profiling import profile_lines
 from .report import Figures, Table, add_json_option, one_line, write_json

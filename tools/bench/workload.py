@@ -12,16 +12,15 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ...data import Dataset, Split, open_dataset
-from ...data.feed import steps_per_epoch
 from ...data.protocols import CLASS_LISTS
 from ...data.scenario import TaskSequence, plan_tasks
 from ...data.sources.builtin import BUILT_IN, TORCHVISION_FILES, download_folder
-from ...files import typed_path
 from ...kernels.augment import View
-from ...methods import build_method
+from ...loading.building import build_method
 from ...methods.base import Method, Phase, Plan, Task
 from ...recipe import Recipe
-from ...step import enter_phase, weighed
+from ...runtime.files import typed_path
+from ...training.step import enter_phase, weighed
 from .report import Figures
 
 # Classes, training images per class, height and width.
@@ -120,5 +119,5 @@ def describe(recipe: Recipe) -> Figures:
         "views": len(phase.views),
         "image_size": size,
         "gflop_per_step": round(counter.get_total_flops() / 1e9, 4),
-        "steps_in_recipe": sum(p.optimization.epochs * steps_per_epoch(len(p.samples), p.optimization) for p in phases),
+        "steps_in_recipe": sum(p.optimization.epochs * p.optimization.steps_per_epoch(len(p.samples)) for p in phases),
     }

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 
 from ...errors import UserError
-from ...hardware import Hardware
 from ...recipe import Train
+from ...runtime.hardware import Hardware
 
 # By extra: what it is for, and the packages that it brings.
 EXTRAS = {

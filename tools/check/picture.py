@@ -9,10 +9,10 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from PIL.PngImagePlugin import PngInfo
 
-from ...data.feed import Feed
 from ...errors import UserError
-from ...files import replacing
 from ...kernels.augment import View
+from ...runtime.files import replacing
+from ...training.feed import Feed
 
 COLUMNS, DRAWS = 8, 3
 SMALLEST_TILE, GAP, MARGIN_LEFT, MARGIN_TOP = 128, 4, 72, 24  # pixels

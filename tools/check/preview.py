@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ...contract import Contract
-from ...data.feed import Feed, steps_per_epoch
 from ...data.holding import byte_counts
 from ...data.scenario import Stage, TaskSequence, open_datasets, plan_tasks
-from ...experiment import Experiment
+from ...loading.recipes import dump_recipe, load_recipe, override, shipped_recipes
 from ...methods.base import Phase
 from ...recipe import Recipe
-from ...recipe_loader import dump_recipe, load_recipe, override, shipped_recipes
+from ...training.contract import Contract
+from ...training.feed import Feed
+from ...workflows.experiment import Experiment
 from .picture import draw_views, require_replaceable
 
 TRIAL_TASKS = 2  # the second is the first with a teacher or a memory
@@ -57,7 +57,7 @@ def task_table(recipe: Recipe, tasks: TaskSequence) -> Iterator[str]:
     for index, stage in enumerate(tasks.stages):
         tested = sum(len(part.test.samples_in(stage.classes)) for part in tasks.parts)
         megabytes = byte_counts(stage.source.split.measure(stage.samples)).sum() / 1e6
-        epochs, steps = recipe.train.of_task(index).epochs, steps_per_epoch(len(stage.samples), recipe.train)
+        epochs, steps = recipe.train.of_task(index).epochs, recipe.train.steps_per_epoch(len(stage.samples))
         names = [tasks.class_names[label] for label in stage.classes]
         shown = ", ".join(names[:NAMES_SHOWN] + ["..."] * (len(names) > NAMES_SHOWN))
         sizes = f"{len(names):9}{len(stage.samples):14,}{tested:13,}{megabytes:12,.1f}{epochs:8}{steps:13,}"

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Collection, Iterator
-from typing import get_args
+from typing import get_args, get_origin
 
 from pydantic import BaseModel
 
 from ...methods import METHODS
 from ...methods.representation.objective import ObjectiveOptions
-from ...models.backbones import TimmOptions
+from ...models.foreign import TimmOptions
 from ...recipe import MethodOptions, Model, Optimization, Recipe, Train
 
 
@@ -21,7 +21,7 @@ def rows(section: type[BaseModel], prefix: str, omit: Collection[str] = ()) -> I
             continue
         if inner and issubclass(inner, Optimization) and inner is not Train:
             yield f"| `{prefix}{name}.*` | | {meaning} The keys of `train`, from `epochs` to `warmup_lr`. |"
-        elif inner:
+        elif inner and get_origin(field.annotation) is not tuple:
             yield from rows(inner, f"{prefix}{name}.")
         else:
             if choices := [f"`{kind}`" for kind in kinds if isinstance(kind, str)]:

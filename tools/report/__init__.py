@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ...files import typed_path
+from ...runtime.files import typed_path
 
 
 def main(argv: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from ...errors import UserError
-from ...files import replacing
+from ...runtime.files import replacing
 from .formats import as_latex, as_markdown, groups_as_csv, runs_as_csv
 from .page import as_html
 from .runs import reading

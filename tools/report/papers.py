@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from ...run_record import flatten
+from ...loading.differences import flatten
 from .runs import Keys, Run, experiment_keys
 
 
@@ -76,7 +76,7 @@ def is_recipe(run: Run, command: str) -> bool:
 @cache
 def shipped_keys(command: str) -> tuple[Keys, Keys]:
     """All of them, and those that are not at their default."""
-    from ...recipe_loader import SHIPPED, load_recipe  # here, because it imports torch
+    from ...loading.recipes import SHIPPED, load_recipe  # here, because it imports torch
 
     name, *overrides = command.split()
     recipe = load_recipe(SHIPPED / f"{name}.yaml", overrides)

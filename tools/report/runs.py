@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from ...errors import UserError
-from ...files import typed_path
-from ...run_record import FREE_KEYS, flatten, read_summary
+from ...loading.differences import FREE_KEYS, flatten
+from ...runtime.files import typed_path
+from ...storage.summary import read_summary
 from .schema import Analyses, Summary
 from .text import printable
 

@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
     args = parse(argv)
     # Runs are forks of this process, and CUDA does not survive a fork: so no import may start it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    from ...signals import StopSignals
+    from ...runtime.signals import StopSignals
 
     with StopSignals().handled():
         from .command import sweep  # late, so that `--help` does not wait for torch

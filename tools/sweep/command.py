@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ...data.text import bullets
 from ...errors import UserError
-from ...progress import log, show_messages
-from ...signals import Stopped
+from ...runtime.progress import log, show_messages
+from ...runtime.signals import Stopped
 from .devices import open_devices
 from .grid import Run, read_runs
 from .plan import Job, Status, check, first_task_folder, plan_jobs

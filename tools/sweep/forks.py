@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from typing import Self, TypeVar
 
 from ...errors import UserError
-from ...signals import StopSignals
+from ...runtime.signals import StopSignals
 
 T = TypeVar("T")
 

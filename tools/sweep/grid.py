@@ -13,9 +13,9 @@ from pydantic import Field, ValidationError, field_validator
 
 from ...data.dataset import digest
 from ...errors import UserError, suggestion
-from ...files import typed_path
+from ...loading.recipes import SHIPPED, load_recipe, locate, parse_override, present_code, read_yaml, recipes_near
 from ...recipe import Recipe, Section, Seed, Text
-from ...recipe_loader import SHIPPED, load_recipe, locate, parse_override, present_code, read_yaml, recipes_near
+from ...runtime.files import typed_path
 
 MAX_RUNS = 10_000
 NAME_BYTES = 200

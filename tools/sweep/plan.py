@@ -9,10 +9,10 @@ from typing import Any, Literal
 from ...data import open_dataset
 from ...data.scenario import plan_tasks
 from ...errors import UserError
-from ...experiment import Experiment
-from ...first_task import FirstTask, identity
-from ...run_folder import RunFolder
-from ...trackers import require_trackers
+from ...storage.run_folder import RunFolder
+from ...storage.trackers import require_trackers
+from ...workflows.experiment import Experiment
+from ...workflows.first_task import FirstTask, identity
 from .forks import in_a_fork
 from .grid import Run
 

@@ -16,11 +16,11 @@ import torch
 
 from ...data.scenario import open_datasets, plan_tasks
 from ...errors import UserError, exit_on_user_error
-from ...first_task import FirstTask
-from ...progress import log, show_messages
-from ...recipe_loader import present_code, validate
-from ...run_folder import RunFolder
-from ...training import explained_memory_errors, train_resolved
+from ...loading.recipes import present_code, validate
+from ...runtime.progress import log, show_messages
+from ...storage.run_folder import RunFolder
+from ...workflows.first_task import FirstTask
+from ...workflows.train import explained_memory_errors, train_resolved
 from .devices import Device
 from .forks import Forks
 from .plan import Job

@@ -12,8 +12,8 @@ from typing import Any
 
 from ...data.dataset import digest
 from ...errors import UserError
-from ...progress import log, show_messages
-from ...signals import Stopped, StopSignals
+from ...runtime.progress import log, show_messages
+from ...runtime.signals import Stopped, StopSignals
 from .devices import SMALL_RUNS_PER_GPU, open_devices
 from .plan import Job
 from .scheduler import Scheduler

@@ -12,7 +12,7 @@ from filelock import FileLock
 from PIL import Image
 
 from ...errors import UserError
-from ...files import typed_path
+from ...runtime.files import typed_path
 from ..classes import SPLIT_SEED, TEST_FRACTION, hold_out, in_class_order
 from ..dataset import Listing, digest
 from ..decoding import Source, SourceSplit

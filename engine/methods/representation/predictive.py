@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ...data.feed import steps_per_epoch
 from ...models.mlp import MLP, PROJECTORS, simsiam_predictor
 from ...recipe import Recipe, Share
 from ..base import Losses, Phase, Plan, Task, frozen_copy
@@ -59,7 +58,7 @@ class BYOL(Distillable):
     def main_phase(self, task: Task) -> Phase:
         phase = super().main_phase(task)
         self.step.zero_()
-        self.steps.fill_(phase.optimization.epochs * steps_per_epoch(len(phase.samples), phase.optimization))
+        self.steps.fill_(phase.optimization.epochs * phase.optimization.steps_per_epoch(len(phase.samples)))
         training = [*phase.training, self.teacher_backbone, self.teacher_projector]
         return replace(phase, training=training, after_step=self.follow)
 

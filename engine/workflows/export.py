@@ -10,15 +10,15 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from .errors import UserError
-from .files import replacing, typed_path
-from .methods import build_method
-from .methods.base import Method, Plan
+from ..errors import UserError
+from ..loading.building import build_method
+from ..methods.base import Method, Plan
+from ..recipe import Model, Recipe
+from ..runtime.files import replacing, typed_path
+from ..runtime.progress import log, show_messages
+from ..storage.run_folder import RunFolder, for_saved_models
+from ..storage.summary import Summary
 from .portable import Predictor, as_onnx, backbone_weights, traced
-from .progress import log, show_messages
-from .recipe import Model, Recipe
-from .run_folder import RunFolder, for_saved_models
-from .run_record import Summary
 
 FORMAT = 1
 CARD, BACKBONE, PROGRAM, ONNX = "model.json", "backbone.safetensors", "model.pt2", "model.onnx"

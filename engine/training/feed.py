@@ -14,19 +14,14 @@ import torch
 from torch import Tensor
 
 from .. import ranks
-from ..hardware import Hardware
+from ..data import Images, hold
+from ..data.scenario import Labelled
 from ..kernels.augment import View, draw, render
 from ..recipe import Data, Optimization
-from . import Images, hold
-from .scenario import Labelled
+from ..runtime.hardware import Hardware
 
 if TYPE_CHECKING:
     from ..methods.base import Phase
-
-
-def steps_per_epoch(samples: int, optimization: Optimization) -> int:
-    full, rest = divmod(samples, optimization.batch_size)
-    return max(1, full + (rest > 0 and optimization.last_batch == "fill"))
 
 
 def epoch_order(
@@ -34,7 +29,7 @@ def epoch_order(
 ) -> np.ndarray:
     """The samples of each step, over all ranks. With labels in `balance_by`, every class is drawn equally often."""
     generator = np.random.default_rng(key)
-    shape = steps_per_epoch(len(samples), optimization), optimization.batch_size
+    shape = optimization.steps_per_epoch(len(samples)), optimization.batch_size
     if balance_by is None:
         return np.resize(generator.permutation(samples), shape)
     weights = 1 / np.bincount(balance_by)[balance_by]

@@ -12,12 +12,13 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from .errors import UserError
-from .files import replacing, typed_path
-from .progress import log
-from .recipe import Recipe
-from .recipe_loader import load_recipe, override, write_recipe
-from .run_record import FORMAT, Summary, differing_keys, read_summary
+from ..errors import UserError
+from ..loading.differences import differing_keys
+from ..loading.recipes import load_recipe, override, write_recipe
+from ..recipe import Recipe
+from ..runtime.files import replacing, typed_path
+from ..runtime.progress import log
+from .summary import FORMAT, Summary, read_summary
 
 
 class RunFolder:

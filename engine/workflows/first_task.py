@@ -13,17 +13,17 @@ from typing import Any
 
 from filelock import FileLock
 
-from .checkpoint import Checkpoints, RunState, tensors_of
-from .data.dataset import digest
-from .data.scenario import TaskSequence
+from ..data.dataset import digest
+from ..data.scenario import TaskSequence
+from ..loading.differences import FREE_KEYS, flatten
+from ..loading.recipes import override
+from ..methods.representation.objective import ObjectiveOptions
+from ..methods.representation.strategies import Strategy
+from ..recipe import Recipe
+from ..runtime.files import replacing
+from ..runtime.progress import log
+from ..storage.checkpoint import Checkpoints, RunState, tensors_of
 from .experiment import Experiment
-from .files import replacing
-from .methods.representation.objective import ObjectiveOptions
-from .methods.representation.strategies import Strategy
-from .progress import log
-from .recipe import Recipe
-from .recipe_loader import override
-from .run_record import FREE_KEYS, flatten
 
 NOT_TRAINING = FREE_KEYS - {"train.compile", "train.cuda_graph"}  # these two may change the last bits
 # Keys that first act after the first task's last step. Any key not named here is taken to affect it, and so is

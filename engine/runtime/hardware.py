@@ -9,9 +9,9 @@ from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import parse_flag_from_env
 from torch import nn
 
-from . import ranks
-from .errors import UserError
-from .recipe import Train
+from .. import ranks
+from ..errors import UserError
+from ..recipe import Train
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ZERO_BUCKET_VALUES = 2**24  # DeepSpeed's default would set 2 GB aside

@@ -14,17 +14,17 @@ from filelock import FileLock
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from .checkpoint import Checkpoints
-from .data import Dataset
-from .data.scenario import class_order, cut_classes, open_datasets, plan_tasks
-from .errors import Diverged, UserError
-from .evaluation.evaluator import curves
+from ..data import Dataset
+from ..data.scenario import class_order, cut_classes, open_datasets, plan_tasks
+from ..errors import Diverged, UserError
+from ..evaluation.evaluator import curves
+from ..loading.differences import differing_keys
+from ..loading.recipes import override, present_code, write_recipe
+from ..recipe import Recipe
+from ..runtime.progress import log, show_messages
+from ..storage.checkpoint import Checkpoints
 from .experiment import Experiment
 from .first_task import FirstTask, identity
-from .progress import log, show_messages
-from .recipe import Recipe
-from .recipe_loader import override, present_code, write_recipe
-from .run_record import differing_keys
 
 Space = Mapping[str, Sequence[Any]]
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .checkpoint import tensors_of
-from .data.feed import Feed
-from .errors import UserError
-from .hardware import Hardware
-from .methods.base import Method, Phase
+from ..errors import UserError
+from ..methods.base import Method, Phase
+from ..runtime.hardware import Hardware
+from ..storage.checkpoint import tensors_of
+from .feed import Feed
 from .step import enter_phase
 
 # These wait for the device, for a value or for the shape of their result.

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from . import ranks
-from .errors import UserError
-from .files import replacing
-from .methods.base import Method, Phase
-from .progress import log
-from .signals import Stopped, StopSignals
-from .step import Step
+from .. import ranks
+from ..errors import UserError
+from ..methods.base import Method, Phase
+from ..runtime.files import replacing
+from ..runtime.progress import log
+from ..runtime.signals import Stopped, StopSignals
+from ..training.step import Step
 
 FORMAT = 1
 STEPS_BETWEEN_VOTES = 8

@@ -14,9 +14,9 @@ from deepspeed.utils import (
 )
 from torch import Tensor
 
-from . import ranks
-from .hardware import Hardware
-from .methods.base import Phase
+from .. import ranks
+from ..methods.base import Phase
+from ..runtime.hardware import Hardware
 from .optimizer import Layers, make_optimizer, stepped
 from .step import MOMENTUM, Objective, Step
 

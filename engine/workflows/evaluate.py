@@ -10,17 +10,17 @@ from safetensors.torch import load_file
 from .. import ranks
 from ..data.scenario import open_datasets, plan_tasks
 from ..errors import UserError
-from ..files import replacing
-from ..hardware import Hardware
+from ..evaluation.evaluator import Result, curves, describe
+from ..evaluation.representation import RepresentationEvaluator, first_task_effects
+from ..loading.differences import differing_keys
+from ..loading.recipes import Overrides, load_recipe
 from ..methods.base import Method, Plan
 from ..models.backbones import build_backbone
-from ..progress import log, show_messages
 from ..recipe import Evaluation, Recipe
-from ..recipe_loader import Overrides, load_recipe
-from ..run_folder import RunFolder, for_saved_models
-from ..run_record import differing_keys
-from .evaluator import Result, curves, describe
-from .representation import RepresentationEvaluator, first_task_effects
+from ..runtime.files import replacing
+from ..runtime.hardware import Hardware
+from ..runtime.progress import log, show_messages
+from ..storage.run_folder import RunFolder, for_saved_models
 
 # Keys that may change after training, in the form of pydantic's `exclude`.
 PROBING_KEYS: dict[str, Any] = {"evaluation": True, "views": {"probe"}, "train": {"precision"}}

@@ -11,12 +11,12 @@ from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from .errors import UserError
-from .methods.base import Method
-from .models.adapted import Adapted
-from .models.backbones import Backbone
-from .models.heads import ClassRows
-from .models.norm import Norm
+from ..errors import UserError
+from ..methods.base import Method
+from ..models.adapted import Adapted
+from ..models.backbones import Backbone
+from ..models.heads import ClassRows
+from ..models.norm import Norm
 
 
 def backbone_weights(backbone: Backbone) -> dict[str, Tensor]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .hardware import Hardware
-from .methods.base import Losses, Method, Phase
+from ..methods.base import Losses, Method, Phase
+from ..runtime.hardware import Hardware
 from .optimizer import make_optimizer
 
 MOMENTUM = "momentum_buffer"

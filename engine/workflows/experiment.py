@@ -9,21 +9,21 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from . import ranks
-from .checkpoint import Checkpoints, RunState
-from .data.feed import Feed, open_feed
-from .data.scenario import TaskSequence
-from .errors import UserError
-from .evaluation.classification import ClassificationEvaluator
-from .evaluation.features import extract
-from .evaluation.representation import RepresentationEvaluator
-from .hardware import Hardware
-from .loop import Trainer
-from .methods import build_method
-from .methods.base import Plan, Task
-from .models.norm import normalise_per_rank
-from .recipe import Evaluation, Optimization, Recipe
-from .seeding import seeded
+from .. import ranks
+from ..data.scenario import TaskSequence
+from ..errors import UserError
+from ..evaluation.classification import ClassificationEvaluator
+from ..evaluation.features import extract
+from ..evaluation.representation import RepresentationEvaluator
+from ..loading.building import build_method
+from ..methods.base import Plan, Task
+from ..models.norm import normalise_per_rank
+from ..recipe import Evaluation, Optimization, Recipe
+from ..runtime.hardware import Hardware
+from ..runtime.seeding import seeded
+from ..storage.checkpoint import Checkpoints, RunState
+from ..training.feed import Feed, open_feed
+from ..training.loop import Trainer
 
 
 class Experiment:

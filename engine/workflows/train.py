@@ -10,20 +10,21 @@ from pathlib import Path
 import pyarrow as pa
 import torch
 
-from . import ranks
-from .checkpoint import Checkpoints, RunState
-from .data.scenario import open_datasets, plan_tasks
-from .errors import UserError
-from .evaluation.evaluator import Result, curves, describe
+from .. import ranks
+from ..data.scenario import open_datasets, plan_tasks
+from ..errors import UserError
+from ..evaluation.evaluator import Result, curves, describe
+from ..loading.differences import differing_keys
+from ..loading.recipes import Overrides, load_recipe, present_code
+from ..recipe import Recipe
+from ..runtime.hardware import join_ranks
+from ..runtime.progress import log, show_messages
+from ..storage.checkpoint import Checkpoints, RunState
+from ..storage.run_folder import RunFolder
+from ..storage.summary import Summary
+from ..storage.trackers import Trackers, require_trackers
 from .experiment import Experiment
 from .first_task import FirstTask
-from .hardware import join_ranks
-from .progress import log, show_messages
-from .recipe import Recipe
-from .recipe_loader import Overrides, load_recipe, present_code
-from .run_folder import RunFolder
-from .run_record import Summary, differing_keys
-from .trackers import Trackers, require_trackers
 
 
 def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .methods.base import Phase
-from .recipe import Optimization
+from ..methods.base import Phase
+from ..recipe import Optimization
 
 LARS_TRUST = 0.02
 

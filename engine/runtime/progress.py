@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from . import ranks
+from .. import ranks
 
 log = logging.getLogger("onward")
 

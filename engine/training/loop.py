@@ -8,17 +8,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from . import ranks
-from .checkpoint import Checkpoints, PhaseState, RunState
+from .. import ranks
+from ..errors import Diverged
+from ..methods.base import Method, Phase, Task
+from ..models.norm import per_rank_statistics
+from ..runtime.hardware import Hardware
+from ..runtime.progress import progress_bar
+from ..storage.checkpoint import Checkpoints, PhaseState, RunState
 from .contract import Contract
 from .cuda_graph import Graphed
-from .data.feed import Feed, steps_per_epoch
-from .errors import Diverged
-from .hardware import Hardware
-from .methods.base import Method, Phase, Task
-from .models.norm import per_rank_statistics
+from .feed import Feed
 from .optimizer import learning_rate, set_learning_rate
-from .progress import progress_bar
 from .step import Step, prepared_step
 
 
@@ -49,7 +49,7 @@ class Trainer:
     def fit(self, phase: Phase, feed: Feed, index: int, resumed: PhaseState | None = None) -> None:
         self.contract.check(phase, feed)
         options = phase.optimization
-        steps = steps_per_epoch(len(phase.samples), options)
+        steps = options.steps_per_epoch(len(phase.samples))
         done = resumed.steps if resumed else 0
         keeps_momentum = self.recipe.train.keep_momentum and index == 0
         title = f"task {self.state.task + 1} {phase.name}"

@@ -9,12 +9,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from .errors import UserError, suggestion
-from .files import typed_path
+from ..errors import UserError, described, suggestion
+from ..models.foreign import TIMM
+from ..runtime.files import typed_path
 
 T = TypeVar("T")
-
-TIMM = "timm:"
 
 
 def is_import_path(name: object) -> bool:
@@ -87,10 +86,6 @@ def module_of_file(path: Path) -> ModuleType:
 def line_in(file: str, error: Exception) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     return f" at line {lines[-1]}" if lines else ""
-
-
-def described(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 def code_digest(*names: Any) -> str | None:

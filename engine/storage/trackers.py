@@ -13,13 +13,13 @@ from typing import Any
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
 from filelock import FileLock
 
-from . import ranks
+from .. import ranks
+from ..errors import UserError
+from ..loading.differences import FREE_KEYS, flatten
+from ..recipe import Recipe
+from ..runtime.files import replacing
+from ..runtime.progress import log
 from .checkpoint import RunState
-from .errors import UserError
-from .files import replacing
-from .progress import log
-from .recipe import Recipe
-from .run_record import FREE_KEYS, flatten
 
 PROJECT = "onward"
 Point = dict[str, float]

@@ -7,9 +7,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from .errors import suggestion
-from .kernels.augment import View
-from .recipe import Recipe
+from ..errors import suggestion
+from ..kernels.augment import View
+from ..recipe import Recipe
 
 
 def explain_missing_method(tree: dict[str, Any]) -> str:

@@ -11,13 +11,12 @@ from typing import IO, Any
 from pydantic import ValidationError, create_model
 from ruamel.yaml import YAML, YAMLError
 
-from .errors import UserError, suggestion
-from .files import replacing, typed_path
-from .methods import method_class
-from .models.backbones import backbone_options
-from .recipe import MethodOptions, Model, Recipe
-from .recipe_mistakes import explain_all, explain_missing_method
-from .run_record import INCIDENTAL_KEYS
+from ..errors import UserError, suggestion
+from ..recipe import MethodOptions, Model, Recipe
+from ..runtime.files import replacing, typed_path
+from .classes import backbone_options, method_class
+from .differences import INCIDENTAL_KEYS
+from .mistakes import explain_all, explain_missing_method
 from .user_code import anchored, code_digest, is_import_path, options_class
 
 Tree = dict[str, Any]
