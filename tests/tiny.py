@@ -1,6 +1,7 @@
 """Runs small enough for tests."""
 
 import itertools
+import re
 import signal
 
 import numpy as np
@@ -28,6 +29,7 @@ SIZE = {
     "train.batch_size": 8,
     "train.precision": "fp32",
 }
+OBJECTIVES = re.compile("(^|_)(sl|slmlp|trex|supcon|simclr|barlow|simsiam|byol|vicreg)$")
 
 
 def write_images(root, classes=12, train=9, test=5, seed=0):
@@ -47,7 +49,27 @@ def write_images(root, classes=12, train=9, test=5, seed=0):
 def overrides(name, root, out, more=None):
     co2l = {"method.classifier.epochs": 2, "method.classifier.batch_size": 8, "train.first_task_length": 2}
     special = co2l if "co2l" in name else {"method.balance_epochs": 2} if "podnet" in name else {}
-    return {**SIZE, **special, "data.root": root, "out": out, **(more or {})}
+    chosen = {"data.root": root, "out": out, **(more or {})}
+    idle = idle_sizes(str(name), SIZE | chosen)
+    return {key: value for key, value in (SIZE | special).items() if key not in idle} | chosen
+
+
+def idle_sizes(name, keys):
+    """The sizes that cannot act in this run, and so would be refused."""
+    method = str(keys.get("method.name", ""))
+    objective = OBJECTIVES.search(name if ":" in method else method or name)
+    idle = set()
+    if objective or re.search("(^|_)(finetune|joint)$", method or name):
+        idle |= {"memory.per_class"}
+    if keys["memory.per_class"] == 0 or keys["scenario.tasks"] == 1:
+        idle |= {"method.balance_epochs"}
+    if str(keys.get("model.backbone")).startswith("timm:") and not objective:
+        idle |= {"model.width"}
+    if keys.get("scenario.kind") == "data" and keys["scenario.tasks"]:
+        idle |= {"scenario.base", "scenario.increment"}
+    if isinstance(keys["data.root"], list) or str(keys["data.root"]).startswith("["):
+        idle |= {"scenario.base", "scenario.increment", "scenario.order"}
+    return idle
 
 
 def arguments(mapping):
