@@ -4,6 +4,7 @@ import csv
 import logging
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,18 +12,17 @@ import numpy as np
 
 from ..errors import UserError, suggestion
 from ..runtime.files import typed_path
-from .dataset import Dataset, Listing, Split, SplitT, digest
+from .dataset import Dataset, Listing, Reading, SplitT, digest
+from .holdout import MADE_SPLIT, TEST_FRACTION, copied_from_training, count_copies, hold_out
 from .protocols import CLASS_LISTS
 from .text import SHOWN_ITEMS, bullets, heading, read_lines, tidy
 
 logger = logging.getLogger("onward")
 
-TEST_FRACTION = 0.2
-SPLIT_SEED = 0
 HEADINGS = {"class", "classes", "classname", "label", "labels", "name", "category", "wnid", "synset"}
 
 
-def assemble(listing: Listing[SplitT], classes: str | Path | int | None) -> Dataset[SplitT]:
+def assemble(listing: Listing[SplitT], classes: str | Path | int | None, reading: Reading) -> Dataset[SplitT]:
     names = choose_classes(listing.class_names, classes)
     chosen = {name: label for label, name in enumerate(names)}
     new_labels = np.array([chosen.get(name, -1) for name in listing.class_names], np.int64)
@@ -30,16 +30,25 @@ def assemble(listing: Listing[SplitT], classes: str | Path | int | None) -> Data
     provenance = dict(listing.provenance)
     if listing.test is None:
         train, test = hold_out(train, names)
-        provenance["test_split"] = {"made": True, "fraction": TEST_FRACTION, "seed": SPLIT_SEED}
+        provenance["test_split"] = MADE_SPLIT
         logger.warning(
             f"The data has no labelled test split, so {TEST_FRACTION:.0%} of each class is held out as one: "
             f"{len(test):,} images, the same on every run."
         )
     else:
         test = in_class_order(listing.test, new_labels)
-    require_every_class(names, train.labels, test.labels)
-    provenance["images"] = {"train": len(train), "test": len(test)}
-    provenance["fingerprint"] = digest(names, train.labels, train.fingerprint(), test.labels, test.fingerprint())
+        # Shards keep the split that was made for them, though two files may have come out as the same bytes.
+        is_made = provenance["test_split"]["made"]
+        if is_made and not reading.allow_test_copies and (copied := copied_from_training(train, test)).any():
+            logger.warning(f"Leaving out {copied.sum():,} held-out images that are copies of training images.")
+            test = test.take(np.flatnonzero(~copied))
+    require_every_class(names, train.labels, test.labels, reading.optional_training)
+    provenance |= {
+        "images": {"train": len(train), "test": len(test)},
+        "test_copies": count_copies(train, test, reading.allow_test_copies),
+        "fingerprint": digest(names, train.labels, train.all_hashes(), test.labels, test.all_hashes()),
+        "fingerprint_v1": digest(names, train.labels, train.fingerprint_v1(), test.labels, test.fingerprint_v1()),
+    }
     return Dataset(names, train, test, provenance)
 
 
@@ -92,31 +101,14 @@ def in_class_order(split: SplitT, new_labels: np.ndarray) -> SplitT:
     return replace(split, labels=labels).take(order[labels[order] >= 0])
 
 
-def hold_out(split: SplitT, names: list[str]) -> tuple[SplitT, SplitT]:
-    """A stratified (train, test) pair from one class-ordered split."""
-    counts = class_counts(split, names)
-    if small := [f"{name} has {count}" for name, count in zip(names, counts, strict=True) if count < 2]:
-        raise UserError(f"Making a test split takes at least 2 images of each class, but:{bullets(small)}")
-    held = []
-    for name, count in zip(names, counts, strict=True):
-        # Seeded by name, so that a class is split in the same way whichever other classes are chosen.
-        # NumPy guarantees that RandomState's stream never changes.
-        generator = np.random.RandomState(int(digest(SPLIT_SEED, name)[:8], 16))
-        held.append(generator.permutation(count) < max(1, round(TEST_FRACTION * count)))
-    is_test = np.concatenate(held)
-    return split.take(np.flatnonzero(~is_test)), split.take(np.flatnonzero(is_test))
-
-
-def class_counts(split: Split, names: list[str]) -> list[int]:
-    return np.bincount(split.labels, minlength=len(names)).tolist()
-
-
-def require_every_class(names: list[str], train_labels: np.ndarray, test_labels: np.ndarray) -> None:
+def require_every_class(
+    names: list[str], train_labels: np.ndarray, test_labels: np.ndarray, optional_training: Collection[str] = ()
+) -> None:
     trained, tested = set(train_labels.tolist()), set(test_labels.tolist())
     problems = [
         f"'{name}' has no {'test ' if label in trained else 'training ' if label in tested else ''}images"
         for label, name in enumerate(names)
-        if label not in trained or label not in tested
+        if (label not in trained and name not in optional_training) or label not in tested
     ]
     if problems:
         raise UserError(

@@ -8,11 +8,10 @@ from typing import Any
 
 from ..errors import UserError
 from ..runtime.files import typed_path
-from .classes import assemble
-from .dataset import Dataset, Listing, digest
+from .dataset import Dataset, Listing, Reading
 from .decoding import SourceSplit
-from .opening import list_source, names_shards, open_dataset, unreadable_as_user_error
-from .shards.layout import FILES, INDEX, MANIFEST, Encoding, read_manifest
+from .opening import list_source, names_shards, open_dataset, open_listing, unreadable_as_user_error
+from .shards.layout import FILES, INDEX, MANIFEST, Encoding, read_index, read_manifest
 from .shards.publishing import publish, staging
 from .sources.indexable import Indexable, list_indexable
 
@@ -28,6 +27,10 @@ def convert(
     test: Indexable | None = None,
     class_names: Sequence[str] | None = None,
     classes: str | Path | int | None = None,
+    class_level: int | None = None,
+    bit_depth: int | None = None,
+    test_split: str | None = None,
+    allow_test_copies: bool = False,
     encoding: Encoding = DEFAULT_ENCODING,
     skip_bad: bool = False,
     overwrite: bool = False,
@@ -37,35 +40,36 @@ def convert(
     `source` is anything that `open_dataset` takes, or a map-style data set of (image, label) items. Only the latter
     takes `test`, a second such data set, and `class_names`, the name of each label. An image is a Pillow image, a
     path, encoded bytes, a uint8 array (height, width, channels) or a uint8 tensor (channels, height, width).
+    `open_dataset` explains the keywords that it shares.
     """
+    reading = Reading(class_level, bit_depth, test_split, allow_test_copies)
     out = typed_path(out).resolve()
     try:
         check_destination(out)
         from .shards.writing import write_shards  # a missing FFCV should be reported before any work
 
         with unreadable_as_user_error():
-            dataset = assemble(list_any(source, test, class_names), classes)
-            record = describe(dataset)
+            dataset = open_listing(list_any(source, test, class_names, reading), classes, reading)
         with staging(out) as staged:
             existing = read_manifest(out) if check_destination(out) and not overwrite else None
             if existing:
                 require_same_request(out, existing, dataset, encoding)
-                open_dataset(out).verify()
-            if existing and is_untouched(existing, record, skip_bad):
+                open_dataset(out, allow_test_copies=True).verify()
+            if existing and is_up_to_date(existing, dataset, skip_bad):
                 logger.info(f"{out} is up to date.")
             else:
-                write_shards(staged, dataset, record, encoding, skip_bad)
-                # Files that were only copied or touched give the same index, and so are not something else.
-                if existing and read_manifest(staged)["index_sha256"] != existing["index_sha256"]:
+                write_shards(staged, dataset, encoding, skip_bad)
+                # Release 0.1's fingerprint misses some edits, but its index does not.
+                if existing and not has_same_images(out, staged):
                     raise holds_other_shards(out, "the images have changed")
                 publish(staged, out)
     except OSError as error:
         raise UserError(f"Cannot write the shards to {out}: {error}. Nothing there was changed.") from None
-    return open_dataset(out)
+    return open_dataset(out, allow_test_copies=allow_test_copies)
 
 
 def list_any(
-    source: str | Path | Indexable, test: Indexable | None, class_names: Sequence[str] | None
+    source: str | Path | Indexable, test: Indexable | None, class_names: Sequence[str] | None, reading: Reading
 ) -> Listing[SourceSplit]:
     if not isinstance(source, str | Path):
         return list_indexable(source, test, class_names)
@@ -73,13 +77,7 @@ def list_any(
         raise UserError(f"`test` and `class_names` go with a map-style data set, not with '{source}'.")
     if names_shards(source):
         raise UserError(f"{source} holds shards already. Train on it, or convert the original images.")
-    return list_source(source)
-
-
-def describe(dataset: Dataset[SourceSplit]) -> dict[str, Any]:
-    stamps = [split.source.stamp(split.keys) for split in dataset.splits.values()]
-    record = {key: value for key, value in dataset.provenance.items() if key != "encoding"}
-    return {**record, "stamp": None if None in stamps else digest(stamps)}
+    return list_source(source, reading)
 
 
 def check_destination(out: Path) -> bool:
@@ -101,13 +99,21 @@ def require_same_request(out: Path, existing: dict[str, Any], dataset: Dataset, 
         raise holds_other_shards(out, "they have other classes")
     if existing["encoding"] != asdict(encoding):
         raise holds_other_shards(out, f"their encoding is {existing['encoding']}")
-    if existing["source"]["fingerprint"] != dataset.provenance["fingerprint"]:
+    if existing["source"]["fingerprint"] not in (
+        dataset.provenance["fingerprint"],
+        dataset.provenance["fingerprint_v1"],
+    ):
         raise holds_other_shards(out, f"they were made of other images, from {existing['source']['root']}")
 
 
-def is_untouched(existing: dict[str, Any], record: dict[str, Any], skip_bad: bool) -> bool:
-    same_files = record["stamp"] is not None and record["stamp"] == existing["source"]["stamp"]
-    return same_files and (skip_bad or not existing["skipped"])
+def is_up_to_date(existing: dict[str, Any], dataset: Dataset, skip_bad: bool) -> bool:
+    same_content = existing["source"]["fingerprint"] == dataset.provenance["fingerprint"]
+    return same_content and (skip_bad or not existing["skipped"])
+
+
+def has_same_images(*folders: Path) -> bool:
+    one, other = (read_index(folder, read_manifest(folder)).select(["split", "label", "crc32"]) for folder in folders)
+    return one.equals(other)
 
 
 def holds_other_shards(out: Path, difference: str) -> UserError:

@@ -3,10 +3,15 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+from xxhash import xxh3_64_intdigest as content_hash
+
+# The hash of an empty or missing file, which is a copy of nothing.
+NO_CONTENT = content_hash(b"")
 
 
 @dataclass(eq=False)
@@ -22,9 +27,14 @@ class Split(ABC):
     def take(self, samples: np.ndarray) -> Self:
         return replace(self, keys=self.keys[samples], labels=self.labels[samples])
 
-    @abstractmethod
-    def fingerprint(self) -> str:
-        """Tells these images from others without decoding them. Copying or moving the files does not change it."""
+    def hashes(self, samples: np.ndarray) -> np.ndarray:
+        """A uint64 for each sample that depends on its content alone, and so is equal for copies."""
+        found = np.empty(len(samples), np.uint64)
+        for position, size in enumerate(self.measure(samples)):
+            pixels = np.empty(3 * size.prod(), np.uint8)
+            self.read(samples[position : position + 1], np.zeros(1, np.int64), pixels)
+            found[position] = content_hash(pixels.data)
+        return found
 
     @abstractmethod
     def measure(self, samples: np.ndarray) -> np.ndarray:
@@ -35,7 +45,34 @@ class Split(ABC):
         """Write the RGB bytes of measured samples into `pixels`, each at its offset. Threads may call it at once."""
 
 
-SplitT = TypeVar("SplitT", bound=Split)
+class StoredSplit(Split):
+    """A split that `open_dataset` found. Its hashes are those of the stored bytes, and need no decoding."""
+
+    def all_hashes(self) -> np.ndarray:
+        return self.hashes(np.arange(len(self)))
+
+    @abstractmethod
+    def name(self, sample: int) -> str:
+        """How messages refer to an image."""
+
+    @abstractmethod
+    def fingerprint_v1(self) -> str:
+        """What release 0.1 knew these images by, and wrote into its runs and shards. It covers only some content."""
+
+
+SplitT = TypeVar("SplitT", bound=StoredSplit)
+AnySplitT = TypeVar("AnySplitT", bound=Split)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user has said about how to read a source. `open_dataset` explains each."""
+
+    class_level: int | None = None
+    bit_depth: int | None = None
+    test_split: str | None = None
+    allow_test_copies: bool = False
+    optional_training: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -49,16 +86,16 @@ class Listing(Generic[SplitT]):
 
 
 @dataclass(frozen=True)
-class Dataset(Generic[SplitT]):
-    """Two class-ordered splits, each with at least one image of every class."""
+class Dataset(Generic[AnySplitT]):
+    """Two class-ordered splits. Each has an image of every class, but for those whose training images are optional."""
 
     class_names: list[str]
-    train: SplitT
-    test: SplitT
+    train: AnySplitT
+    test: AnySplitT
     provenance: dict[str, Any]
 
     @property
-    def splits(self) -> dict[str, SplitT]:
+    def splits(self) -> dict[str, AnySplitT]:
         return {"train": self.train, "test": self.test}
 
     def verify(self) -> None:

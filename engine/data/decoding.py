@@ -1,20 +1,21 @@
 """Images of any format to upright RGB bytes, through Pillow."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from ..errors import UserError
-from .dataset import Split
+from .dataset import StoredSplit, content_hash
 from .parallel import map_on_cores
+from .pixels import FULL_DEPTH, MAX_PIXELS, deep_values, is_deep_file, to_rgb
 from .text import bullets
 
-MAX_PIXELS = 80_000_000
 # A split whose pixels fit in this much host memory is decoded once in a run, however often it is held.
 KEPT_BYTES = 2 << 30
 
@@ -35,8 +36,32 @@ def refuse(bad: list[BadImage]) -> None:
         )
 
 
+class Scan(NamedTuple):
+    """What an image's bytes tell without being decoded."""
+
+    hash: int
+    length: int
+    is_deep: bool  # it has more than 8 bits a channel
+
+
+SCAN_TYPE = np.dtype([("hash", np.uint64), ("length", np.int64), ("is_deep", bool)])
+
+
+def scan_file(contents: bytes) -> Scan:
+    return Scan(content_hash(contents), len(contents), is_deep_file(contents))
+
+
+def scan_array(array: np.ndarray) -> Scan:
+    shape = content_hash(str(array.shape).encode())
+    return Scan(content_hash(array.tobytes(), seed=shape), array.nbytes, array.itemsize > 1)
+
+
 class Source(ABC):
-    """Unconverted images, each known by an integer key."""
+    """Unconverted images, each known by an integer key below `count`."""
+
+    def __init__(self, count: int) -> None:
+        self.bit_depth = FULL_DEPTH
+        self._scans = np.full(count, np.array((0, -1, False), SCAN_TYPE))  # a length of -1 until scanned
 
     @abstractmethod
     def name(self, key: int) -> str:
@@ -46,18 +71,31 @@ class Source(ABC):
     def open(self, key: int) -> Image.Image: ...
 
     @abstractmethod
-    def fingerprint(self, keys: np.ndarray) -> str: ...
+    def scan(self, keys: list[int]) -> Iterable[Scan]:
+        """Read these images, whose keys ascend."""
 
-    def stamp(self, keys: np.ndarray) -> str | None:
-        """Changes whenever the images may have changed. None if only reading them can tell."""
-        return None
+    @abstractmethod
+    def fingerprint_v1(self, keys: np.ndarray) -> str: ...
+
+    def scans(self, keys: np.ndarray) -> np.ndarray:
+        """The `Scan` of each key, as a structured array. No image is read twice."""
+        if len(new := np.unique(keys[self._scans["length"][keys] < 0])):
+            self._scans[new] = np.array(list(self.scan(new.tolist())), SCAN_TYPE)
+        return self._scans[keys]
+
+    def largest_value(self, key: int) -> int:
+        """Of a 16-bit image."""
+        try:
+            return int(deep_values(self.open(key), partial(self.open, key))[0].max())
+        except Exception:  # `load` reports it
+            return 0
 
     def prepare(self, keys: np.ndarray, scratch: Path | None = None) -> None:  # noqa: B027
         """Get ready to open these images in any order, from any thread or forked process."""
 
     def load(self, key: int) -> Image.Image | BadImage:
         try:
-            return to_rgb(self.open(key))
+            return to_rgb(partial(self.open, key), self.bit_depth)
         except MemoryError:
             raise
         except UnidentifiedImageError:
@@ -68,24 +106,8 @@ class Source(ABC):
             return BadImage(self.name(key), str(error) or type(error).__name__)
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8 bits a channel, and on white where it is transparent."""
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
-            raise ValueError("floating-point or 32-bit pixels have no standard range; save it with 8 or 16 bits")
-        # `convert` would clip 16-bit values at 255 and turn the picture white.
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
 @dataclass(eq=False)
-class SourceSplit(Split):
+class SourceSplit(StoredSplit):
     """A split that is read where it lies, without converting."""
 
     source: Source
@@ -98,8 +120,17 @@ class SourceSplit(Split):
     def _kept(self) -> dict[int, bytes]:
         return {}
 
-    def fingerprint(self) -> str:
-        return self.source.fingerprint(self.keys)
+    def name(self, sample: int) -> str:
+        return self.source.name(int(self.keys[sample]))
+
+    def hashes(self, samples: np.ndarray) -> np.ndarray:
+        return self.source.scans(self.keys[samples])["hash"].copy()
+
+    def deep_keys(self) -> np.ndarray:
+        return self.keys[self.source.scans(self.keys)["is_deep"]]
+
+    def fingerprint_v1(self) -> str:
+        return self.source.fingerprint_v1(self.keys)
 
     def measure(self, samples: np.ndarray) -> np.ndarray:
         new = samples[self._sizes[samples, 0] == 0].tolist()

@@ -1,6 +1,6 @@
 """What a `data.root` names."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +8,16 @@ from pathlib import Path
 from ..errors import UserError
 from ..runtime.files import typed_path
 from .classes import assemble
-from .dataset import Dataset, Listing
+from .dataset import Dataset, Listing, Reading
 from .decoding import SourceSplit
+from .depth import scaled
 from .shards.layout import is_shard_folder
 from .shards.reading import list_shards
 from .sources.builtin import BUILT_IN
 from .sources.folder import list_folder
 from .sources.manifest import MANIFEST_SUFFIXES, list_manifest
 from .sources.parquet import find_parquet, list_parquet
+from .sources.splits import choose_test
 
 
 def open_dataset(
@@ -24,15 +26,55 @@ def open_dataset(
     *,
     class_level: int | None = None,
     bit_depth: int | None = None,
+    test_split: str | None = None,
     allow_test_copies: bool = False,
+    optional_training: Collection[str] = (),
 ) -> Dataset:
-    """List a data set's samples, without decoding any.
+    """List and hash a data set's samples.
 
-    `root` is a shard folder, an image folder, a Parquet folder or file, a CSV manifest, or one of `digits`,
-    `cifar10`, `cifar100` and `svhn`. `classes` is a named list, a file, a count (the first n) or None for all.
+    Args:
+        root: a shard folder, or any source that docs/data.md lists.
+        classes: a named list, a file, a count (the first n) or None for all.
+        class_level: which level of nested folders names the classes, counted from 1 below the split.
+        bit_depth: how many bits of 16-bit images hold data. By default, as many as the training images use.
+        test_split: which of the source's splits is tested on. By default, validation is preferred to test.
+        allow_test_copies: accept that over 5% of the test images are copies of training images.
+        optional_training: the classes that may have no training images.
     """
+    reading = Reading(class_level, bit_depth, test_split, allow_test_copies, optional_training)
     with unreadable_as_user_error():
-        return assemble(list_shards(typed_path(root)) if names_shards(root) else list_source(root), classes)
+        if not names_shards(root):
+            return open_listing(list_source(root, reading), classes, reading)
+        if class_level is not None or bit_depth is not None:
+            key = "bit_depth" if class_level is None else "class_level"
+            raise UserError(f"`data.{key}` cannot change the shards in {root}. Give it to `onward convert` instead.")
+        listing = list_shards(typed_path(root))
+        require_test_split(listing, test_split)
+        return assemble(listing, classes, reading)
+
+
+def open_listing(
+    listing: Listing[SourceSplit], classes: str | Path | int | None, reading: Reading
+) -> Dataset[SourceSplit]:
+    """Refuses an option that the source gave no use for."""
+    root, kind = listing.provenance["root"], listing.provenance["kind"]
+    if reading.class_level is not None and "class_level" not in listing.provenance:
+        raise UserError(
+            f"Remove `data.class_level` or `--class-level`: the classes of {root} ({kind}) do not come from folders."
+        )
+    if reading.bit_depth is not None and not 8 <= reading.bit_depth <= 16:
+        raise UserError(f"`data.bit_depth` or `--bit-depth` must be from 8 to 16, not {reading.bit_depth}.")
+    require_test_split(listing, reading.test_split)
+    dataset = scaled(assemble(listing, classes, reading), reading.bit_depth)
+    if reading.bit_depth is not None and "bit_depth" not in dataset.provenance:
+        raise UserError(f"Remove `data.bit_depth` or `--bit-depth`: {root} has no 16-bit images.")
+    return dataset
+
+
+def require_test_split(listing: Listing, wanted: str | None) -> None:
+    """For a source that has no choice of test splits."""
+    name = None if listing.test is None else listing.provenance["test_split"].get("name")
+    choose_test([name] if name else [], wanted)
 
 
 def is_built_in(root: str | Path) -> bool:
@@ -43,7 +85,7 @@ def names_shards(root: str | Path) -> bool:
     return not is_built_in(root) and is_shard_folder(typed_path(root))
 
 
-def list_source(root: str | Path) -> Listing[SourceSplit]:
+def list_source(root: str | Path, reading: Reading) -> Listing[SourceSplit]:
     path = typed_path(root)
     if is_built_in(root):
         listing = BUILT_IN[str(root)]()

@@ -141,4 +141,9 @@ def test_a_subset_of_an_image_folder(folder, tmp_path):
 def test_a_faulty_item_is_named(tmp_path, item, message):
     items = [(array, label) for label, _, array in samples("train")]
     with pytest.raises(UserError, match=message):
-        convert([*items, item], tmp_path / "shards", test=items, class_names=CLASSES)
+        convert(
+            [*items, item],
+            tmp_path / "shards",
+            test=[(array, label) for label, _, array in samples("val")],
+            class_names=CLASSES,
+        )

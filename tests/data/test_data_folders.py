@@ -151,13 +151,6 @@ def test_splits_inside_a_class_are_not_mixed(folder):
         open_dataset(folder.parent)
 
 
-def test_a_file_under_two_names_cannot_fall_into_both_halves_of_a_made_split(tmp_path):
-    write_folder(tmp_path, val=None)
-    (tmp_path / "train/ant/favourite.png").symlink_to("0.png")
-    with pytest.raises(UserError, match=r"train/ant/favourite\.png is train/ant/0\.png"):
-        open_dataset(tmp_path)
-
-
 def test_folders_beside_the_splits_are_not_dropped_in_silence(folder, caplog):
     write_folder(folder, train="train_extra", val=None)
     assert_standard(open_dataset(folder))

@@ -8,7 +8,7 @@ from data_helpers import assert_same_images, contents, images_of, photo, picture
 from PIL import Image
 
 from onward.data import Encoding, convert, open_dataset
-from onward.data.decoding import to_rgb
+from onward.data.pixels import to_rgb
 from onward.tools.cli import main
 
 RGB = picture(0, (6, 9))
@@ -55,8 +55,11 @@ def test_real_odd_images(shared, tmp_path):
     files = sorted(path for path in (shared / "data/odd-images").iterdir() if not path.name.startswith("LICENSE"))
     for split in ("train", "val"):
         shutil.copytree(shared / "data/odd-images", tmp_path / "images" / split / "odd")
-    found = images_of(convert(tmp_path / "images", tmp_path / "shards", encoding=Encoding(1024, 90, 1024)).train)
-    assert_same_images(found, images_of(open_dataset(tmp_path / "images").train))
+    lossless = Encoding(1024, 90, 1024)
+    found = images_of(
+        convert(tmp_path / "images", tmp_path / "shards", encoding=lossless, allow_test_copies=True).train
+    )
+    assert_same_images(found, images_of(open_dataset(tmp_path / "images", allow_test_copies=True).train))
     images = {path.name: image.astype(float) for path, image in zip(files, found, strict=True)}
     for name in images:
         if name.startswith("hopper") and "gray" not in name:
@@ -67,7 +70,7 @@ def test_real_odd_images(shared, tmp_path):
 
 def test_pixels_with_no_standard_range_are_not_guessed():
     with pytest.raises(ValueError, match="no standard range"):
-        to_rgb(Image.fromarray(np.ones((4, 4), np.float32)))
+        to_rgb(lambda: Image.fromarray(np.ones((4, 4), np.float32)))
 
 
 @pytest.fixture

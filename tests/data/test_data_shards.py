@@ -45,12 +45,12 @@ def test_shards_of_format_1_stay_readable(tmp_path):
     shutil.unpack_archive(Path(__file__).with_name("shards-v1.zip"), tmp_path)
     dataset = open_dataset(tmp_path)
     assert_standard(dataset)
-    assert dataset.provenance["fingerprint"] == "71cf41b5d2062844043d92de994e9e51"
+    assert dataset.provenance["fingerprint_v1"] == "71cf41b5d2062844043d92de994e9e51"
 
 
 def test_plain_ffcv_opens_them(tmp_path):
     items = [(photo(n, 160, 160), n % 2) for n in range(4)]
-    dataset = convert(items, tmp_path / "shards", test=items)
+    dataset = convert(items, tmp_path / "shards", test=items, allow_test_copies=True)
     script = """
 import sys, ffcv, numpy
 images, labels = next(iter(ffcv.Loader(sys.argv[1] + "/shards/train.beton", batch_size=4, num_workers=1)))
@@ -64,7 +64,9 @@ numpy.savez(sys.argv[1] + "/batch.npz", images=images, labels=labels)
 
 def test_images_that_fill_several_pages(tmp_path):
     items = [(picture(n, (400, 399 - n)), 0) for n in range(10)]
-    found = images_of(convert(items, tmp_path / "shards", test=items[:1], encoding=Encoding(lossless_side=400)).train)
+    found = images_of(
+        convert(items, tmp_path / "shards", test=[(picture(99), 0)], encoding=Encoding(lossless_side=400)).train
+    )
     assert [image.tobytes() for image in found] == [array.tobytes() for array, _ in items]
 
 
@@ -132,13 +134,13 @@ def test_other_shards_are_replaced_only_when_asked(folder, shards, options, mess
     assert np.sum(convert(folder, shards, overwrite=True, **options).train.labels == 0) == 5
 
 
-def test_an_edit_that_the_fingerprint_misses_is_still_found(folder, tmp_path, monkeypatch):
+def test_an_edit_that_the_first_fingerprint_missed_is_still_found(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("onward.data.sources.files.SAMPLED_FILES", 1)
     save(folder / "train/cat/9.png", picture(1, (9, 9)))
     source = convert(folder, tmp_path / "shards").provenance["source"]
     save(folder / "train/cat/9.png", picture(2, (9, 9)))
-    assert open_dataset(folder).provenance["fingerprint"] == source["fingerprint"]
-    with pytest.raises(UserError, match="the images have changed"):
+    assert open_dataset(folder).provenance["fingerprint_v1"] == source["fingerprint_v1"]
+    with pytest.raises(UserError, match="other images"):
         convert(folder, tmp_path / "shards")
 
 
@@ -234,7 +236,7 @@ class Slow:
             if index > 20:
                 (root / "writing").touch()
             time.sleep(0.05 if index <= 20 else 600)
-        return numpy.zeros((8, 8, 3), "uint8"), 0
+        return numpy.full((8, 8, 3), index, "uint8"), 0
 convert(Slow(), root / "shards")
 """
     process = psutil.Popen([sys.executable, "-c", script, tmp_path])

@@ -32,6 +32,7 @@ INDEX_SCHEMA = pa.schema(
         "offset": pa.uint64(),
         "bytes": pa.uint64(),
         "crc32": pa.uint32(),
+        "xxh3": pa.uint64(),
         "skipped": pa.string(),
     }
 )

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..dataset import Listing, Split, digest
-from ..parallel import cores, threads
+from ..dataset import Listing, StoredSplit, content_hash, digest
+from ..parallel import cores, map_on_cores, threads
 from .layout import BETONS, damaged, read_index, read_manifest
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ def list_shards(folder: Path) -> Listing["ShardSplit"]:
         "test_split": manifest["source"]["test_split"],
         "skipped": manifest["skipped"],
         "source": source,
+        **{key: source[key] for key in ("bit_depth",) if key in source},
     }
     return Listing(manifest["class_names"], splits[0], splits[1], provenance)
 
@@ -48,6 +49,17 @@ class Shard:
         self.sizes = np.stack([self.column("height"), self.column("width")], axis=1)
         self.checked = np.zeros(len(index), bool)
         self.check_tables()
+        self._is_hashed = np.full(len(index), "xxh3" in index.column_names)
+        self._hashes = self.column("xxh3") if "xxh3" in index.column_names else np.zeros(len(index), np.uint64)
+
+    def hashes(self, positions: np.ndarray) -> np.ndarray:
+        """The index of release 0.1 lacks them, so there they are computed when first needed."""
+        if len(new := np.unique(positions[~self._is_hashed[positions]])):
+            contents = np.memmap(self.path, mode="r").data
+            starts, ends = self.column("offset"), self.column("offset") + self.column("bytes")
+            found = map_on_cores(lambda row: content_hash(contents[starts[row] : ends[row]]), new.tolist(), "hashing")
+            self._hashes[new], self._is_hashed[new] = np.fromiter(found, np.uint64), True
+        return self._hashes[positions]
 
     def column(self, name: str) -> np.ndarray:
         return self.index[name].to_numpy()
@@ -91,10 +103,16 @@ class Shard:
 
 
 @dataclass(eq=False)
-class ShardSplit(Split):
+class ShardSplit(StoredSplit):
     shard: Shard
 
-    def fingerprint(self) -> str:
+    def name(self, sample: int) -> str:
+        return self.shard.index["name"][int(self.keys[sample])].as_py()
+
+    def hashes(self, samples: np.ndarray) -> np.ndarray:
+        return self.shard.hashes(self.keys[samples])
+
+    def fingerprint_v1(self) -> str:
         return digest(self.shard.column("crc32")[self.keys], self.shard.sizes[self.keys])
 
     def measure(self, samples: np.ndarray) -> np.ndarray:

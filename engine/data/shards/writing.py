@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from ..classes import require_every_class
-from ..dataset import Dataset
+from ..dataset import Dataset, content_hash
 from ..decoding import BadImage, SourceSplit, refuse
 from ..parallel import map_on_cores
 from ..text import tidy
@@ -45,16 +45,17 @@ def encode(image: Image.Image, encoding: Encoding) -> Encoded:
     return Encoded(image.tobytes(), False, image.height, image.width)
 
 
-def write_shards(
-    folder: Path, dataset: Dataset[SourceSplit], source: dict[str, Any], encoding: Encoding, skip_bad: bool
-) -> None:
-    with pq.ParquetWriter(folder / INDEX, INDEX_SCHEMA, compression="zstd") as index:
+def write_shards(folder: Path, dataset: Dataset[SourceSplit], encoding: Encoding, skip_bad: bool) -> None:
+    # Arrow cannot open a path that is not UTF-8.
+    with (folder / INDEX).open("wb") as file, pq.ParquetWriter(file, INDEX_SCHEMA, compression="zstd") as index:
         bad = {name: write_split(folder, name, split, index, encoding) for name, split in dataset.splits.items()}
     skipped = [image for images in bad.values() for image in images.values()]
     if not skip_bad:
         refuse(skipped)
     train_labels, test_labels = (np.delete(split.labels, list(bad[name])) for name, split in dataset.splits.items())
     require_every_class(dataset.class_names, train_labels, test_labels)
+    source = {key: value for key, value in dataset.provenance.items() if key != "encoding"}
+    source["root"] = tidy(source["root"])
     contents = {"class_names": dataset.class_names, "encoding": asdict(encoding), "source": source}
     write_manifest(folder, {**contents, "skipped": len(skipped)})
 
@@ -75,7 +76,7 @@ def write_split(
         writer = Writer(file, capacity=len(split), largest_bytes=3 * encoding.max_side**2)
         for sample, image in enumerate(map_on_cores(load_and_encode, range(len(split)), name, delay=0)):
             label = int(split.labels[sample])
-            row: dict[str, Any] = {"split": name, "name": split.source.name(int(split.keys[sample])), "label": label}
+            row: dict[str, Any] = {"split": name, "name": split.name(sample), "label": label}
             if isinstance(image, BadImage):
                 if not bad:  # said at once, because the full list may be an hour away
                     logger.warning(f"Cannot read {image}")
@@ -84,6 +85,7 @@ def write_split(
             else:
                 row |= {"height": image.height, "width": image.width, "jpeg": image.jpeg, "bytes": len(image.contents)}
                 row |= {"offset": writer.add(*image, label), "crc32": zlib.crc32(image.contents)}
+                row["xxh3"] = content_hash(image.contents)
             rows.append(row)
             if len(rows) == INDEX_GROUP_ROWS or sample == len(split) - 1:
                 index.write_table(pa.Table.from_pylist(rows, INDEX_SCHEMA))

@@ -1,7 +1,7 @@
 """Small data sets known by name, which live in memory as one array a split."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,10 @@ from PIL import Image
 
 from ...errors import UserError
 from ...runtime.files import typed_path
-from ..classes import SPLIT_SEED, TEST_FRACTION, hold_out, in_class_order
+from ..classes import in_class_order
 from ..dataset import Listing, digest
-from ..decoding import Source, SourceSplit
+from ..decoding import Scan, Source, SourceSplit, scan_array
+from ..holdout import MADE_SPLIT, hold_out
 
 # The file or folder that torchvision leaves for each data set.
 TORCHVISION_FILES = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python", "svhn": "train_32x32.mat"}
@@ -23,6 +24,7 @@ TORCHVISION_FILES = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-py
 
 class Arrays(Source):
     def __init__(self, title: str, images: np.ndarray) -> None:
+        super().__init__(len(images))
         self.title = title
         self.images = images
 
@@ -32,11 +34,11 @@ class Arrays(Source):
     def open(self, key: int) -> Image.Image:
         return Image.fromarray(self.images[key])
 
-    def fingerprint(self, keys: np.ndarray) -> str:
-        return digest(self.images[keys])
+    def scan(self, keys: list[int]) -> Iterable[Scan]:
+        return (scan_array(self.images[key]) for key in keys)
 
-    def stamp(self, keys: np.ndarray) -> str:
-        return ""  # the fingerprint covers every pixel
+    def fingerprint_v1(self, keys: np.ndarray) -> str:
+        return digest(self.images[keys])
 
 
 def array_split(title: str, images: np.ndarray, labels: Any) -> SourceSplit:
@@ -50,8 +52,7 @@ def list_digits() -> Listing[SourceSplit]:
     names = [str(digit) for digit in digits.target_names]
     images = np.round(digits.images * 255 / 16).astype(np.uint8)  # scikit-learn's values run from 0 to 16
     train, test = hold_out(in_class_order(array_split("digits", images, digits.target), np.arange(10)), names)
-    made = {"made": True, "fraction": TEST_FRACTION, "seed": SPLIT_SEED}
-    return Listing(names, train, test, {"kind": "digits", "test_split": made})
+    return Listing(names, train, test, {"kind": "digits", "test_split": MADE_SPLIT})
 
 
 def download_folder() -> Path:

@@ -2,23 +2,24 @@
 
 import logging
 import os
+import stat
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from ...errors import UserError
-from ..dataset import Listing, digest
-from ..decoding import Source, SourceSplit
+from ..dataset import NO_CONTENT, Listing, digest
+from ..decoding import Scan, Source, SourceSplit, scan_file
+from ..parallel import map_on_cores
 from ..shards.layout import is_shard_folder
-from ..text import TEST_WORDS, bullets, split_word, tidy
+from ..text import TEST_WORDS, split_word, tidy
 
 logger = logging.getLogger("onward")
 
 CLUTTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "lost+found", "$recycle.bin"}
+MAX_FILE_BYTES = 1 << 30  # more than an image within the limit of pixels can take
 SAMPLED_FILES = 64
 SAMPLED_BYTES = 1 << 16
 
@@ -65,24 +66,9 @@ def sample_contents(paths: Sequence[str | Path]) -> str:
 
 class Files(Source):
     def __init__(self, root: Path, paths: list[str]) -> None:
+        super().__init__(len(paths))
         self.prefix = "" if root == Path() else f"{root}{os.sep}"
         self.paths = paths
-
-    @cached_property
-    def status(self) -> np.ndarray:
-        """What `stat` says of each file; zeros for a missing one, which `open` reports."""
-        status = np.zeros(len(self.paths), [("inode", "u8"), ("device", "u8"), ("bytes", "i8"), ("modified", "i8")])
-        for key, path in enumerate(self.paths):
-            try:
-                found = os.stat(path)  # noqa: PTH116 (a Path for each of a million files takes seconds)
-            except OSError:
-                continue
-            status[key] = found.st_ino, found.st_dev, found.st_size, found.st_mtime_ns
-        return status
-
-    def identities(self) -> Iterator[tuple[int, tuple[int, ...]]]:
-        """The key of each file that exists, with a value that all symbolic and hard links to it share."""
-        return ((key, self.status[key].item()) for key in np.flatnonzero(self.status["inode"]).tolist())
 
     def name(self, key: int) -> str:
         return tidy(self.paths[key].removeprefix(self.prefix))
@@ -90,14 +76,30 @@ class Files(Source):
     def open(self, key: int) -> Image.Image:
         if not Path(self.paths[key]).is_file():  # opening a named pipe would wait for ever
             raise FileNotFoundError("missing, a broken link, or not a regular file")
+        if self._scans["length"][key] > MAX_FILE_BYTES:
+            raise ValueError(f"more than the limit of {MAX_FILE_BYTES:,} bytes")
         return Image.open(self.paths[key])
 
-    def fingerprint(self, keys: np.ndarray) -> str:
-        names = [self.name(key) for key in keys]
-        return digest(names, self.status["bytes"][keys], sample_contents([self.paths[key] for key in keys]))
+    def scan(self, keys: list[int]) -> Iterable[Scan]:
+        return map_on_cores(lambda key: scan_path(self.paths[key]), keys, "hashing")
 
-    def stamp(self, keys: np.ndarray) -> str:
-        return digest(self.status["modified"][keys])
+    def fingerprint_v1(self, keys: np.ndarray) -> str:
+        names = [self.name(key) for key in keys.tolist()]
+        return digest(names, self.scans(keys)["length"], sample_contents([self.paths[key] for key in keys.tolist()]))
+
+
+def scan_path(path: str | Path) -> Scan:
+    """A file that cannot be read counts as empty here. Decoding reports it."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would wait for ever
+    except (OSError, ValueError):
+        return scan_file(b"")
+    try:
+        status = os.fstat(descriptor)
+        is_plain = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_FILE_BYTES
+        return scan_file(os.read(descriptor, status.st_size)) if is_plain else Scan(NO_CONTENT, status.st_size, False)
+    finally:
+        os.close(descriptor)
 
 
 def list_files(
@@ -106,32 +108,9 @@ def list_files(
     """`train` and `test` give the paths of each class."""
     names = sorted({*train, *(test or ())})
 
-    def split(classes: dict[str, list[str]]) -> tuple[Files, SourceSplit]:
+    def split(classes: dict[str, list[str]]) -> SourceSplit:
         files = Files(root, [path for name in names for path in classes.get(name, ())])
         labels = np.repeat(np.arange(len(names)), [len(classes.get(name, ())) for name in names])
-        return files, SourceSplit(np.arange(len(labels)), labels, files)
+        return SourceSplit(np.arange(len(labels)), labels, files)
 
-    train_files, train_split = split(train)
-    if test is None:
-        refuse_repeats(train_files)
-        return Listing(names, train_split, None, provenance)
-    test_files, test_split = split(test)
-    refuse_overlap(train_files, test_files)
-    return Listing(names, train_split, test_split, provenance)
-
-
-def refuse_overlap(train: Files, test: Files) -> None:
-    tested = {identity: key for key, identity in test.identities()}
-    pairs = ((tested[identity], key) for key, identity in train.identities() if identity in tested)
-    if both := [f"{test.name(test_key)} is {train.name(train_key)}" for test_key, train_key in pairs]:
-        raise UserError(f"{len(both)} test images are also training images. Keep each in one split:{bullets(both)}")
-
-
-def refuse_repeats(files: Files) -> None:
-    first: dict[tuple[int, ...], int] = {}
-    pairs = ((key, first.setdefault(identity, key)) for key, identity in files.identities())
-    if repeats := [f"{files.name(key)} is {files.name(earlier)}" for key, earlier in pairs if key != earlier]:
-        raise UserError(
-            f"{len(repeats)} images are links to others, so a test split made of them could hold training images. "
-            f"Remove the links, or add a test split:{bullets(repeats)}"
-        )
+    return Listing(names, split(train), None if test is None else split(test), provenance)

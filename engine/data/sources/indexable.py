@@ -2,7 +2,7 @@
 
 import io
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,9 +12,11 @@ from PIL import Image
 
 from ...errors import UserError
 from ..dataset import Listing, digest
-from ..decoding import BadImage, Source, SourceSplit
+from ..decoding import BadImage, Scan, Source, SourceSplit, scan_array, scan_file
 from ..parallel import map_on_cores
+from ..pixels import is_deep
 from ..text import bullets, tidy
+from .files import scan_path
 
 
 class Indexable(Protocol):
@@ -49,6 +51,7 @@ def list_indexable(train: Indexable, test: Indexable | None, class_names: Sequen
 
 class Items(Source):
     def __init__(self, split: str, data: Indexable) -> None:
+        super().__init__(len(data))
         self.split, self.data = split, data
 
     def name(self, key: int) -> str:
@@ -60,18 +63,25 @@ class Items(Source):
 
     def labels(self) -> list[int | str]:
         """Read from the items themselves: a `targets` attribute may not know of a subset or a transform."""
-        results = list(map_on_cores(self._label, range(len(self.data)), f"{self.split} labels"))
+        results = list(map_on_cores(self._inspect, range(len(self.data)), f"{self.split} labels"))
         if bad := [result for result in results if isinstance(result, BadImage)]:
             raise UserError(
                 f"{len(bad)} items gave no image and label (a whole number or a name). To have bad images skipped, "
                 f"return their paths or bytes and let Onward open them:{bullets(bad)}"
             )
-        return [result for result in results if not isinstance(result, BadImage)]
+        found = [result for result in results if not isinstance(result, BadImage)]
+        self._scans[:] = [scan for _, scan in found]  # while each item is at hand
+        return [label for label, _ in found]
 
-    def _label(self, key: int) -> int | str | BadImage:
+    def scan(self, keys: list[int]) -> Iterable[Scan]:
+        return (scan_item(self._item(key)[0]) for key in keys)
+
+    def _inspect(self, key: int) -> tuple[int | str, Scan] | BadImage:
         try:
-            label = self._item(key)[1]
-            return tidy(label) if isinstance(label, str) else operator.index(label)
+            image, label = self._item(key)
+            if getattr(label, "shape", None) == (1,):  # as MedMNIST has them
+                label = label[0]
+            return tidy(label) if isinstance(label, str) else operator.index(label), scan_item(image)
         except Exception as error:  # the user's own code
             return BadImage(self.name(key), repr(error))
 
@@ -88,6 +98,22 @@ class Items(Source):
             raise ValueError(f"its pixels are {array.dtype}, not uint8; remove ToTensor and other transforms")
         return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
-    def fingerprint(self, keys: np.ndarray) -> str:
+    def fingerprint_v1(self, keys: np.ndarray) -> str:
         images = map(self.load, keys[:: max(1, len(keys) // 16)].tolist())
         return digest(keys, *(None if isinstance(image, BadImage) else image.tobytes() for image in images))
+
+
+def scan_item(image: Any) -> Scan:
+    if isinstance(image, str | Path):
+        return scan_path(image)
+    if isinstance(image, bytes):
+        return scan_file(image)
+    if not isinstance(image, Image.Image):
+        return scan_array(np.asarray(image))._replace(is_deep=False)
+    try:
+        image = image.copy()
+    except OSError:  # a cut file, which decoding reports
+        return scan_file(b"")
+    return scan_array(np.asarray(image.convert("RGBA") if image.mode == "P" else image))._replace(
+        is_deep=is_deep(image)
+    )

@@ -8,9 +8,9 @@ import tempfile
 import weakref
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,8 @@ from PIL import Image
 
 from ...errors import UserError
 from ..dataset import Listing, digest
-from ..decoding import Source, SourceSplit
+from ..decoding import Scan, Source, SourceSplit, scan_file
+from ..parallel import threads
 from ..text import TEST_WORDS, TRAIN_WORDS, bullets, split_word, tidy
 from .files import entries, preferred_test, sample_contents, subfolders
 
@@ -180,6 +181,7 @@ class Rows(Source):
     """Parquet can only be read in order, so the chosen images are first copied, still encoded, to a scratch file."""
 
     def __init__(self, base: Path, files: list[Path], row_counts: list[int], column: str) -> None:
+        super().__init__(sum(row_counts))
         self.files, self.column = files, column
         self.file_names = [tidy(str(file.relative_to(base))) for file in files]
         self.first_keys = [0, *accumulate(row_counts)]
@@ -197,7 +199,7 @@ class Rows(Source):
             if self.scratch is None:
                 self.scratch = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
                 weakref.finalize(self, self.scratch.close)
-            for key, encoded in self._encoded(wanted):
+            for key, encoded in chain.from_iterable(self._encoded(file, wanted) for file in range(len(self.files))):
                 self.spans[key] = len(encoded), self.scratch.tell()
                 self.scratch.write(encoded)
             self.scratch.flush()
@@ -205,19 +207,28 @@ class Rows(Source):
             place = scratch or f"{tempfile.gettempdir()} (TMPDIR)"
             raise UserError(f"Cannot unpack the Parquet images into {place}: {error}. Make room there.") from None
 
-    def _encoded(self, wanted: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        for file, key, end in zip(self.files, self.first_keys, self.first_keys[1:], strict=False):
-            if not wanted[key:end].any():
-                continue
-            with reading(file) as parquet:
-                for batch in parquet.iter_batches(BATCH_ROWS, columns=[self.column], use_threads=False):
-                    rows = np.flatnonzero(wanted[key : key + len(batch)])
-                    cells = batch[self.column].take(rows)
-                    if pa.types.is_struct(cells.type):
-                        cells = cells.flatten()[cells.type.get_field_index("bytes")]
-                    for row, encoded in zip(rows.tolist(), cells.to_pylist(), strict=True):
-                        yield key + row, encoded or b""
-                    key += len(batch)
+    def scan(self, keys: list[int]) -> Iterable[Scan]:
+        wanted = np.zeros(len(self.spans), bool)
+        wanted[keys] = True
+
+        def scan_one(file: int) -> list[Scan]:
+            return [scan_file(encoded) for _, encoded in self._encoded(file, wanted)]
+
+        return chain.from_iterable(threads().map(scan_one, range(len(self.files))))
+
+    def _encoded(self, file: int, wanted: np.ndarray) -> Iterator[tuple[int, bytes]]:
+        key, end = self.first_keys[file : file + 2]
+        if not wanted[key:end].any():
+            return
+        with reading(self.files[file]) as parquet:
+            for batch in parquet.iter_batches(BATCH_ROWS, columns=[self.column], use_threads=False):
+                rows = np.flatnonzero(wanted[key : key + len(batch)])
+                cells = batch[self.column].take(rows)
+                if pa.types.is_struct(cells.type):
+                    cells = cells.flatten()[cells.type.get_field_index("bytes")]
+                for row, encoded in zip(rows.tolist(), cells.to_pylist(), strict=True):
+                    yield key + row, encoded or b""
+                key += len(batch)
 
     def open(self, key: int) -> Image.Image:
         assert self.scratch is not None
@@ -226,8 +237,5 @@ class Rows(Source):
             raise ValueError("the row holds no image bytes")
         return Image.open(io.BytesIO(os.pread(self.scratch.fileno(), length, offset)))
 
-    def fingerprint(self, keys: np.ndarray) -> str:
+    def fingerprint_v1(self, keys: np.ndarray) -> str:
         return digest(keys, [file.stat().st_size for file in self.files], sample_contents(self.files))
-
-    def stamp(self, keys: np.ndarray) -> str:
-        return digest([file.stat().st_mtime_ns for file in self.files])
