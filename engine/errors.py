@@ -1,9 +1,13 @@
 """Mistakes that the user can fix, as opposed to faults in Onward."""
 
-import difflib
+import re
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import SequenceMatcher
+
+CLOSE = 0.65  # one wrong letter in three, or two swapped in four
 
 
 class UserError(Exception):
@@ -11,15 +15,29 @@ class UserError(Exception):
 
     told_by_another_rank = False
 
+    def __str__(self) -> str:
+        return re.sub(r"(?m)(?<! ) +$", "", super().__str__())  # a line may end in an empty `suggestion`
+
 
 class Diverged(UserError):
     """A loss or a weight is no longer finite."""
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that points to the choice nearest to a mistyped word."""
-    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)
-    return f"Did you mean '{nearest[0]}'?" if nearest else ""
+    """A sentence that points to the choice nearest to a mistyped word, or nothing if none is close."""
+    word = word.lower()
+    close = [choice for choice in choices if is_close(word, choice.lower())]
+    nearest = max(close, key=lambda choice: likeness(word, choice.lower()), default=None)
+    return "" if nearest is None else f"Did you mean '{nearest}'?"
+
+
+def is_close(word: str, choice: str) -> bool:
+    """Dotted keys go by their last parts, as a long section in common makes any two look alike."""
+    return likeness(word.rpartition(".")[2], choice.rpartition(".")[2]) >= CLOSE
+
+
+def likeness(word: str, choice: str) -> float:
+    return SequenceMatcher(None, choice, word).ratio()
 
 
 def described(error: Exception) -> str:
@@ -28,10 +46,13 @@ def described(error: Exception) -> str:
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Turn a `UserError` into a message and exit status 2, with no traceback."""
+    """Turn a `UserError` into a message and exit status 2, and Ctrl-C into status 130, with no traceback."""
     try:
         yield
     except UserError as error:
         if not error.told_by_another_rank:
             print(f"onward: {error}", file=sys.stderr, flush=True)
         raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        print("onward: stopped by Ctrl-C", file=sys.stderr, flush=True)
+        raise SystemExit(128 + signal.SIGINT) from None

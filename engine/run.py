@@ -6,6 +6,7 @@ from collections.abc import Sequence
 # Absolute, because this file also runs as a script.
 import onward
 from onward.errors import exit_on_user_error
+from onward.runtime.encoding import restart_in_utf8
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,4 +22,5 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    restart_in_utf8()
     main()

@@ -10,7 +10,7 @@ import torch
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data and reference values, which is not part of the project."""
-    if "ONWARD_SHARED" not in os.environ:
+    if not os.environ.get("ONWARD_SHARED"):
         pytest.skip("set ONWARD_SHARED to the folder of real data and reference values")
     return Path(os.environ["ONWARD_SHARED"]).resolve()
 

@@ -19,7 +19,6 @@ import tiny
 from onward.errors import UserError
 from onward.loading.recipes import load_recipe
 from onward.models.backbones import build_backbone
-from onward.runtime.progress import log
 from onward.runtime.signals import Stopped
 from onward.storage.checkpoint import Checkpoints
 from onward.tools.cli import main
@@ -175,16 +174,6 @@ def test_edited_code_is_another_run_and_an_edited_comment_is_not(train, tmp_path
     with pytest.raises(UserError, match=f'holds another run .code_digest is "{first.code_digest}" there'):
         train(DERPP, keys)
     assert train(DERPP, keys | {"code_digest": first.code_digest})["finished"]
-
-
-def test_a_saved_recipe_that_trains_edited_code_says_so(train, tmp_path, monkeypatch):
-    (file := tmp_path / "mine.py").write_text("from onward.methods import Baseline as Mine")
-    warnings = []
-    monkeypatch.setattr(log, "warning", warnings.append)
-    train("c100_replay", {"method.name": f"{file}:Mine", "scenario.tasks": 1})
-    file.write_text(file.read_text() + "\nedited = True")
-    onward.train(tmp_path / "run/recipe.yaml", {"seed": 9, "out": tmp_path / "again"})
-    assert ["code_digest=null" in warning for warning in warnings] == [True]
 
 
 HEADER = """

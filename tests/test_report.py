@@ -255,9 +255,10 @@ def test_every_published_figure_names_a_recipe_that_can_be_found():
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("summary.json", '{"onward_run', "no summary.json of Onward's"),
-        ("summary.json", '{"loss": 1}', "no summary.json of Onward's"),
-        ("summary.json", '{"onward_run_format": 2}', "newer Onward"),
+        ("summary.json", '{"onward_run', "summary.json is damaged"),
+        ("summary.json", '{"loss": 1}', "summary.json is damaged"),
+        ("summary.json", None, "summary.json is missing"),
+        ("summary.json", '{"onward_run_format": 99}', "newer Onward"),
         ("summary.json", {"aia": "high"}, "summary.json is damaged (aia: "),
         ("summary.json", {"last": float("nan")}, "summary.json is damaged (last: "),
         ("summary.json", {"tasks": []}, "says finished, but lacks results"),

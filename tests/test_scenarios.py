@@ -70,9 +70,12 @@ def test_sequence_of_data_sets_with_svhn(image_root, tmp_path, train, monkeypatc
     tasks = plan(image_root, more)
     assert [stage.classes for stage in tasks.stages] == [range(10), range(10, 22)]
     assert [len(part.test.samples) for part in tasks.parts] == [20, 24]
-    summary = train("pair_sl", more | {"evaluation.linear_probe": {"epochs": 1, "batch_size": 8}})
+    # Next to no training, so that the features keep the colours on any CPU.
+    probe = {"evaluation.linear_probe": {"epochs": 1, "batch_size": 8}}
+    summary = train("pair_sl", more | probe | {"train.lr": 1e-6, "model.width": 16, "scenario.test_per_class": 5})
     assert summary["accuracy"] == pytest.approx(np.mean(summary["accuracy_matrix"], 1))
-    assert summary["accuracy_matrix"][1][1] > 50 > summary["accuracy_matrix"][1][0]  # colours, and noise
+    on_noise, on_colours = summary["accuracy_matrix"][1]
+    assert on_colours > 55 and on_noise < 35  # chance is about 10
 
 
 @pytest.mark.parametrize(

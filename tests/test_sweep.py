@@ -164,11 +164,10 @@ def pretend_gpus(listed):
 
 
 def pretend_to_train():
-    def train(recipe, _):
+    def train(recipe, *_):
         print("sees", os.environ.get("CUDA_VISIBLE_DEVICES"), "with", torch.get_num_threads(), flush=True)
-        RunFolder(recipe.out).write_summary({"aia": 0, "last": 0})
 
-    scheduler.train_resolved = train
+    scheduler.train_resolved, scheduler.scores_of = train, lambda job: ""
 
 
 def first_wave(output):
@@ -238,7 +237,8 @@ def test_run_that_another_process_has_is_left_for_later(image_root, tmp_path):
 
 
 def hold_first_run(folder, argv):
-    held, scores_of = (folder / "logs/c100_il,seed0.log").open("ab"), scheduler.scores_of
+    held = (folder / "logs/c100_il,seed0.log").open("ab")
     fcntl.flock(held, fcntl.LOCK_EX)
-    scheduler.scores_of = lambda job: (fcntl.flock(held, fcntl.LOCK_UN), scores_of(job))[1]
-    prepared_main([(pretend_to_train,)], argv)
+    pretend_to_train()
+    scheduler.scores_of = lambda job: fcntl.flock(held, fcntl.LOCK_UN) or ""
+    prepared_main([], argv)

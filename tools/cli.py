@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Mapping, Sequence
 
 from ..errors import exit_on_user_error
+from ..runtime.encoding import restart_in_utf8
 
 COMMANDS = {
     "run": ("onward.run", "train a recipe"),
@@ -36,5 +37,7 @@ def dispatch(program: str, commands: Mapping[str, tuple[str, str]], argv: Sequen
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if argv is None:
+        restart_in_utf8()
     with exit_on_user_error():
         dispatch("onward", COMMANDS, argv)

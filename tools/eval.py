@@ -17,7 +17,8 @@ def main(argv: Sequence[str]) -> None:
         metavar="RUN",
         help="the same run with scenario.skip=1, for forward transfer and the task exclusion difference",
     )
+    parser.add_argument("--out", metavar="FOLDER", help="where evaluation.json goes (default: the run's folder)")
     args = parser.parse_intermixed_args(argv)
     from ..workflows.evaluate import evaluate
 
-    evaluate(args.run, args.overrides, args.without_first)
+    evaluate(args.run, args.overrides, args.without_first, args.out)

@@ -13,10 +13,17 @@ from .. import ranks
 log = logging.getLogger("onward")
 
 
+class Messages(logging.StreamHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        """What the output's encoding lacks is spelt out."""
+        encoding = getattr(self.stream, "encoding", None) or "utf-8"
+        return super().format(record).encode(encoding, "backslashreplace").decode(encoding)
+
+
 def show_messages() -> None:
     """Print rank 0's messages, unless the calling program has set up Onward's logger itself."""
     if not log.handlers:
-        log.addHandler(logging.StreamHandler(sys.stdout))
+        log.addHandler(Messages(sys.stdout))
         log.setLevel(logging.INFO if ranks.index() == 0 else logging.ERROR)
         log.propagate = False
 

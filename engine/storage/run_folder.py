@@ -13,12 +13,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from ..errors import UserError
-from ..loading.differences import differing_keys
-from ..loading.recipes import load_recipe, override, write_recipe
+from ..loading.differences import differing_keys, flatten
+from ..loading.recipes import load_recipe, override, read_yaml, write_recipe
 from ..recipe import Recipe
 from ..runtime.files import replacing, typed_path
-from ..runtime.progress import log
-from .summary import FORMAT, Summary, read_summary
+from .provenance import LAST_RECIPE_KEY, Data, data_differences
+from .summary import FORMAT, Summary, has_results, read_summary, without_summary
 
 
 class RunFolder:
@@ -27,7 +27,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.lock = FileLock(self.path / ".lock", timeout=0)
 
-    def claim(self, recipe: Recipe, fingerprint: str) -> Summary | None:
+    def claim(self, recipe: Recipe, data: Data) -> Summary | None:
         """Lock the folder for this recipe and data. Returns what an earlier run of them has left there."""
         self.refuse_strangers()  # before a lock file is left among them
         try:
@@ -39,14 +39,22 @@ class RunFolder:
                 "to be ranks of one run, start them with `accelerate launch` or `torchrun`."
             ) from None
         except OSError as error:
+            if (earlier := self.earlier_run(recipe, data)) and earlier["finished"]:  # which is only read
+                return earlier
             raise UserError(f"cannot write to {self.path}: {error.strerror}. Choose another `out`.") from None
-        return self.earlier_run(recipe, fingerprint)
+        return self.earlier_run(recipe, data)
 
     def refuse_strangers(self) -> None:
-        if any(self.path.glob("[!.]*")) and not (self.path / "summary.json").exists():
+        try:
+            has_no_summary = any(self.path.glob("[!.]*")) and not (self.path / "summary.json").exists()
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}. Choose another `out`.") from None
+        if has_no_summary and has_results(self.path):
+            raise UserError(without_summary(self.path))
+        if has_no_summary:
             raise UserError(f"{self.path} holds something that is not a run: choose another `out`")
 
-    def earlier_run(self, recipe: Recipe, fingerprint: str) -> Summary | None:
+    def earlier_run(self, recipe: Recipe, data: Data) -> Summary | None:
         """The summary of this recipe's run on this data, if the folder has one. Any other content is refused."""
         self.refuse_strangers()
         if not (self.path / "summary.json").exists():
@@ -54,16 +62,49 @@ class RunFolder:
         earlier, fix = self.summary(), "choose another `out`, or move that run away"
         if not earlier["tasks"] and len([*self.path.glob("[!.]*")]) == 1:  # killed within `begin`
             return None
-        if differences := [*differing_keys(self.recipe().model_dump(mode="json"), recipe.model_dump(mode="json"))]:
+        trained = self.recipe()
+        if differences := [*differing_keys(trained.model_dump(mode="json"), recipe.model_dump(mode="json"))]:
+            if len(differences) == 1 and trained.code_digest != recipe.code_digest:
+                fix += f". {overruling_an_edit(trained)}"
             raise UserError(f"{self.path} holds another run ({'; '.join(differences)}): {fix}")
-        if earlier["provenance"]["data"]["fingerprint"] != fingerprint:
-            raise UserError(f"{self.path} holds a run on other data than {recipe.data.root}: {fix}")
+        if differences := data_differences(earlier["provenance"]["data"], data):
+            raise UserError(f"{self.path} holds a run on other {' and '.join(differences)} than there is now: {fix}")
+        if not earlier["finished"] and earlier["tasks"] and any(self.checkpoints.glob("*.pt")):
+            self.predictions_before(len(earlier["tasks"]))  # the next task adds to them, perhaps hours from now
         return earlier
 
     def recipe(self) -> Recipe:
-        if not (self.path / "recipe.yaml").exists():
-            raise UserError(f"the run in {self.path} has lost its recipe.yaml: put that back, or move the run away")
-        return load_recipe(self.path / "recipe.yaml")
+        path, fix = self.path / "recipe.yaml", "put that back, or move the run away"
+        if not path.exists():
+            raise UserError(f"the run in {self.path} has lost its recipe.yaml: {fix}")
+        tree = read_yaml(path)
+        if not (isinstance(tree, dict) and isinstance(dict(flatten(tree)).get(LAST_RECIPE_KEY), list)):
+            raise UserError(f"the run in {self.path} has lost the end of its recipe.yaml: {fix}")
+        return load_recipe(path)
+
+    def lost_files(self) -> list[str]:
+        """Of a finished run, those that are missing, and the tables that cannot be opened."""
+        models = [self.path / "model.safetensors", *map(self.model_path, range(len(self.summary()["tasks"])))]
+        lost = [str(path.relative_to(self.path)) for path in models if not path.exists()]
+        for name in "metrics.parquet", "predictions.parquet":
+            try:
+                with (self.path / name).open("rb") as file:
+                    pq.read_metadata(file)
+            except (OSError, pa.ArrowException):
+                lost.append(name)
+        return lost
+
+    def predictions_before(self, task: int) -> pa.Table:
+        path = self.path / "predictions.parquet"
+        try:
+            with path.open("rb") as file:  # pyarrow would take a path such as run-12:30 for a URI
+                table = pq.ParquetFile(file).read(use_threads=False)
+            return table.filter(table["task"].to_numpy() < task)
+        except (OSError, KeyError, pa.ArrowException):
+            raise UserError(
+                f"{path} is {'damaged' if path.exists() else 'missing'}, and it held the finished tasks' predictions: "
+                f"put it back, or delete {self.checkpoints} to train from the start"
+            ) from None
 
     def summary(self) -> Summary:
         return read_summary(self.path)
@@ -82,9 +123,8 @@ class RunFolder:
     def write_task(self, task: int, weights: Mapping[str, Tensor], predictions: pa.Table) -> None:
         with replacing(self.model_path(task)) as file:
             file.write(safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()}))
-        path = self.path / "predictions.parquet"
-        earlier = [pq.read_table(path, filters=[("task", "<", task)])] if path.exists() else []
-        with replacing(path) as file:
+        earlier = [self.predictions_before(task)] if task else []
+        with replacing(self.path / "predictions.parquet") as file:
             pq.write_table(pa.concat_tables([*earlier, predictions]), file)
 
     def write_metrics(self, rows: list[dict[str, Any]]) -> None:
@@ -99,9 +139,19 @@ class RunFolder:
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
 
-def for_saved_models(trained: Recipe) -> Recipe:
-    """The recipe that builds a model to load saved weights into. It needs no pretrained ones."""
+def for_saved_models(trained: Recipe, vouched_digest: str | None = None) -> Recipe:
+    """The recipe that builds a model to load saved weights into. It needs no pretrained ones.
+
+    Code that was edited since is refused, unless the user vouches for it by naming the run's own digest.
+    """
     recipe = override(trained, {"model.pretrained": False} if hasattr(trained.model, "pretrained") else {})
-    if recipe.code_digest != trained.code_digest:
-        log.warning("The code of the method or backbone has been edited since this run. Using today's.")
+    if trained.code_digest not in (None, recipe.code_digest, vouched_digest):
+        raise UserError(
+            "the code of this run's method or backbone has been edited since it trained, so its weights may compute "
+            f"something else now: restore that code. {overruling_an_edit(trained)}"
+        )
     return recipe
+
+
+def overruling_an_edit(trained: Recipe) -> str:
+    return f"If the edit changes no result, add code_digest={trained.code_digest} to the command."

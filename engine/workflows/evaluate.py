@@ -1,6 +1,5 @@
 """The representation analyses, on the models that a run has saved."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,14 @@ from ..loading.recipes import Overrides, load_recipe
 from ..methods.base import Method, Plan
 from ..models.backbones import build_backbone
 from ..recipe import Evaluation, Recipe
-from ..runtime.files import replacing
+from ..runtime.busy_cores import sharing_busy_cores
+from ..runtime.files import require_writable, typed_path
 from ..runtime.hardware import Hardware
 from ..runtime.progress import log, show_messages
+from ..storage.evaluations import add_evaluation
+from ..storage.provenance import Data, data_differences, images_of
 from ..storage.run_folder import RunFolder, for_saved_models
+from .train import data_of, names_code_digest
 
 # Keys that may change after training, in the form of pydantic's `exclude`.
 PROBING_KEYS: dict[str, Any] = {"evaluation": True, "views": {"probe"}, "train": {"precision"}}
@@ -38,36 +41,39 @@ class SavedBackbone(Method):
             raise UserError(f"cannot read the saved model {path}: {error}") from None
 
 
-def evaluate(run: str | Path, overrides: Overrides = (), without_first: str | Path | None = None) -> Result:
-    """Probe each saved model of a finished run. The result is also written to `evaluation.json` in its folder.
+def evaluate(
+    run: str | Path, overrides: Overrides = (), without_first: str | Path | None = None, out: str | Path | None = None
+) -> Result:
+    """Probe each saved model of a finished run, and add the result to `evaluation.json` in `out` or the run's folder.
 
-    `without_first` is the same run with `scenario.skip=1`.
+    `without_first` is the same run with `scenario.skip=1`. Returns what the file then holds.
     """
     folder, recipe = open_run(run, overrides)
+    path = (typed_path(out) if out else folder.path) / "evaluation.json"
+    hardware = Hardware(recipe.train)
+    show_messages()
+    ranks.on_first(lambda: require_writable(path.parent))
     if without_first is not None:
         other, other_recipe = open_run(without_first, overrides)
         differences = differences_beyond({"evaluation": True, "scenario": {"skip"}}, other_recipe, recipe)
         if (other_recipe.scenario.skip, recipe.scenario.skip) != (1, 0):
             differences.append(f"scenario.skip is {other_recipe.scenario.skip} there and {recipe.scenario.skip} here")
-        if trained_on(other) != trained_on(folder):
-            differences.append("its data differs")
+        if changed := data_differences(trained_on(other) | {"transfer": {}}, trained_on(folder)):
+            differences.append("its data differs" if "data" in changed else f"it has other {changed[0]}")
         if differences:
             found = "; ".join(differences)
             raise UserError(f"{without_first} must differ from {run} in scenario.skip=1 alone, but {found}")
-        reference = probe_saved_models(other, other_recipe.model_copy(update={"evaluation": Evaluation()}), first=1)
-    result = probe_saved_models(folder, recipe)
+        unprobed = other_recipe.model_copy(update={"evaluation": Evaluation()})
+        reference = probe_saved_models(other, unprobed, hardware, first=1)
+    result = probe_saved_models(folder, recipe, hardware)
     if without_first is not None:
         result |= first_task_effects(result["accuracy_matrix"], reference["accuracy_matrix"])
     for name in "forgetting", "forward_transfer", "task_exclusion_difference":
         if name in result:
             log.info("%s: %.2f", name.replace("_", " ").capitalize(), result[name])
-
-    def write() -> None:
-        with replacing(folder.path / "evaluation.json") as file:
-            file.write(json.dumps(result, indent=2).encode())
-
-    ranks.on_first(write)
-    log.info("Results are in %s", folder.path / "evaluation.json")
+    # Outside the run's folder, an earlier file may be another run's.
+    result, kept = ranks.on_first(lambda: add_evaluation(path, result, path.parent.resolve() == folder.path.resolve()))
+    log.info("Results are in %s%s", path, f". The earlier ones are kept in {kept}" if kept else "")
     return result
 
 
@@ -82,28 +88,26 @@ def open_run(run: str | Path, overrides: Overrides) -> tuple[RunFolder, Recipe]:
         raise UserError(
             f"{run} was trained otherwise ({'; '.join(differences)}): only the `evaluation` keys may change"
         )
-    return folder, recipe
+    return folder, for_saved_models(recipe, recipe.code_digest if names_code_digest(overrides) else None)
 
 
-def trained_on(folder: RunFolder) -> str:
-    return folder.summary()["provenance"]["data"]["fingerprint"]
+def trained_on(folder: RunFolder) -> Data:
+    return folder.summary()["provenance"]["data"]
 
 
 def differences_beyond(allowed: dict[str, Any], there: Recipe, here: Recipe) -> list[str]:
     return list(differing_keys(*(recipe.model_dump(mode="json", exclude=allowed) for recipe in (there, here))))
 
 
-def probe_saved_models(folder: RunFolder, recipe: Recipe, first: int | None = None) -> Result:
+def probe_saved_models(folder: RunFolder, recipe: Recipe, hardware: Hardware, first: int | None = None) -> Result:
     """All of them, or the first so many."""
-    hardware = Hardware(recipe.train)
-    show_messages()
     tasks = plan_tasks(recipe, open_datasets(recipe))
-    if tasks.provenance["fingerprint"] != trained_on(folder):
+    if data_differences(images_of(trained_on(folder)), data_of(tasks)):
         raise UserError(f"{recipe.data.root} is not the data that {folder.path} was trained on: set data.root to that")
-    saved = SavedBackbone(for_saved_models(recipe), Plan(len(tasks.class_names), len(tasks.stages)))
+    saved = SavedBackbone(recipe, Plan(len(tasks.class_names), len(tasks.stages)))
     hardware.place(saved)
     results = []
-    with RepresentationEvaluator(saved, tasks, hardware) as evaluator:
+    with sharing_busy_cores(), RepresentationEvaluator(saved, tasks, hardware) as evaluator:
         for index in range(len(tasks.stages))[:first]:
             saved.load(folder.model_path(index))
             results.append(evaluator.analyse(index)[0])

@@ -14,7 +14,7 @@ from ..errors import UserError
 from ..loading.building import build_method
 from ..methods.base import Method, Plan
 from ..recipe import Model, Recipe
-from ..runtime.files import replacing, typed_path
+from ..runtime.files import replace_together, require_writable, typed_path
 from ..runtime.progress import log, show_messages
 from ..storage.run_folder import RunFolder, for_saved_models
 from ..storage.summary import Summary
@@ -24,15 +24,21 @@ FORMAT = 1
 CARD, BACKBONE, PROGRAM, ONNX = "model.json", "backbone.safetensors", "model.pt2", "model.onnx"
 
 
-def export(run: str | Path, out: str | Path | None = None, task: int | None = None) -> Path:
-    """Write the model after `task`, counted from 1, or the last. Needs none of the run's data."""
+def export(
+    run: str | Path, out: str | Path | None = None, task: int | None = None, code_digest: str | None = None
+) -> Path:
+    """Write the model after `task`, counted from 1, or the last. Needs none of the run's data.
+
+    Code that was edited since the run is refused, unless `code_digest` is the one in the run's recipe.
+    """
     show_messages()
     folder = RunFolder(run)
     summary, out = folder.summary(), typed_path(out) if out else folder.path / "export"
     task = chosen_task(folder, summary, task)
     earlier_files = files_of_earlier_export(out)
+    require_writable(out)
     trained = folder.recipe()
-    recipe = for_saved_models(trained)
+    recipe = for_saved_models(trained, code_digest)
     method = build_method(recipe, Plan(len(summary["class_names"]), len(summary["tasks"])))
     load_weights(method, folder.model_path(task - 1))
 
@@ -56,11 +62,7 @@ def export(run: str | Path, out: str | Path | None = None, task: int | None = No
     else:
         log.warning("For %s too, install Onward with its [onnx] extra.", ONNX)
 
-    for name in earlier_files:  # first, so that an interrupted export cannot mix two models
-        (out / name).unlink(missing_ok=True)
-    for name, content in {CARD: json.dumps(card | {"files": [*files]}, indent=2).encode(), **files}.items():
-        with replacing(out / name) as file:
-            file.write(content)
+    replace_together(out, {CARD: json.dumps(card | {"files": [*files]}, indent=2).encode(), **files}, earlier_files)
     log.info("Wrote %s and %s to %s", ", ".join(files), CARD, out)
     return out
 
@@ -71,6 +73,8 @@ def chosen_task(folder: RunFolder, summary: Summary, task: int | None) -> int:
         raise UserError(f"the run in {folder.path} has not finished: run its command again first, or give --task")
     if task is not None and not 1 <= task <= done:
         raise UserError(f"there is no model for --task {task}: {folder.path} has finished {done} tasks, counted from 1")
+    if "classes" not in summary["tasks"][(task or done) - 1]:
+        raise UserError(f"{folder.path / 'summary.json'} is damaged (a task lacks its number of classes)")
     return task or done
 
 

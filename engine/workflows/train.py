@@ -1,25 +1,29 @@
 """`onward.train`: from a recipe to a finished run folder."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import cast
 
 import pyarrow as pa
 import torch
 
 from .. import ranks
-from ..data.scenario import open_datasets, plan_tasks
+from ..data.scenario import TaskSequence, open_datasets, plan_tasks
 from ..errors import UserError
 from ..evaluation.evaluator import Result, curves, describe
 from ..loading.differences import differing_keys
 from ..loading.recipes import Overrides, load_recipe, present_code
 from ..recipe import Recipe
+from ..runtime.busy_cores import sharing_busy_cores
 from ..runtime.hardware import join_ranks
 from ..runtime.progress import log, show_messages
 from ..storage.checkpoint import Checkpoints, RunState
+from ..storage.placement import refuse_out_inside_data
+from ..storage.provenance import Data, data_differences
 from ..storage.run_folder import RunFolder
 from ..storage.summary import Summary
 from ..storage.trackers import Trackers, require_trackers
@@ -35,27 +39,49 @@ def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
     join_ranks()
     with ranks.errors_told_once():
         resolved = load_recipe(recipe, overrides)
+        if resolved.code_digest != present_code(resolved) and not names_code_digest(overrides):
+            resolved = load_recipe(recipe, with_present_code(overrides))
     return train_resolved(resolved)
 
 
-def train_resolved(recipe: Recipe, first_task: FirstTask | None = None) -> Summary:
+def train_resolved(recipe: Recipe, first_task: FirstTask | None = None, planned_on: Data | None = None) -> Summary:
+    """`planned_on` is the data that a sweep found when it began."""
     show_messages()
-    with ranks.errors_told_once(), explained_memory_errors():
+    with ranks.errors_told_once(), explained_memory_errors(), sharing_busy_cores():
+        folder = RunFolder(str(recipe.out))
         require_trackers(recipe)
         experiment = Experiment(recipe, plan_tasks(recipe, open_datasets(recipe)))
         require_ranks_to_agree(experiment)
-        folder = RunFolder(str(recipe.out))
+        data = data_of(experiment.tasks)
+        refuse_out_inside_data(recipe, data)
+        if planned_on and (changed := data_differences(planned_on, data)):
+            raise UserError(f"the sweep began on other {changed[0]}: undo the change, or sweep into another --out")
         try:
-            earlier = ranks.on_first(lambda: folder.claim(recipe, experiment.tasks.provenance["fingerprint"]))
+            earlier = ranks.on_first(lambda: folder.claim(recipe, data))
             if not (earlier and earlier["finished"]):
                 run_into(folder, experiment, earlier, first_task)
+            elif lost := ranks.on_first(folder.lost_files):
+                log.warning("This run has finished, but these files are missing or damaged: %s", ", ".join(lost))
             summary = ranks.on_first(folder.summary)
         finally:
             folder.lock.release()
     names = {"aia": "AIA", "last": "LA", "aa_old": "AA_old", "aa_new": "AA_new", "forgetting": "forgetting"}
-    log.info(", ".join(f"{name} {summary[key]:.2f}" for key, name in names.items() if summary.get(key) is not None))
+    log.info(", ".join(f"{name} {summary.get(key):.2f}" for key, name in names.items() if key in summary))
     log.info("Results are in %s", folder.path)
     return summary
+
+
+def names_code_digest(overrides: Overrides) -> bool:
+    """Only an override asks for edited code to go under an earlier digest. A saved recipe merely records one."""
+    return any(item.partition("=")[0].strip() == "code_digest" for item in overrides)
+
+
+def with_present_code(overrides: Overrides) -> Overrides:
+    return {**overrides, "code_digest": None} if isinstance(overrides, Mapping) else [*overrides, "code_digest=null"]
+
+
+def data_of(tasks: TaskSequence) -> Data:
+    return cast(Data, tasks.provenance)
 
 
 @contextmanager
@@ -73,13 +99,13 @@ def explained_memory_errors() -> Iterator[None]:
 
 def require_ranks_to_agree(experiment: Experiment) -> None:
     """Each node reads its own command line, recipe file and data."""
-    ours = experiment.recipe.model_dump(mode="json"), experiment.tasks.provenance["fingerprint"]
+    ours = experiment.recipe.model_dump(mode="json"), data_of(experiment.tasks)
     (first_keys, first_data), *others = ranks.from_each(ours)
     for rank, (keys, data) in enumerate(others, 1):
         if differences := [*differing_keys(first_keys, keys)]:
             raise UserError(f"rank 0 has another recipe than rank {rank} ({'; '.join(differences)}): give all the same")
-        if data != first_data:
-            raise UserError(f"rank 0 has other data than rank {rank}: give every node the same data.root")
+        if differences := data_differences(first_data, data):
+            raise UserError(f"rank 0 has other {differences[0]} than rank {rank}: give every node the same files")
 
 
 def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None, first_task: FirstTask | None) -> None:
@@ -90,9 +116,6 @@ def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None,
     ranks.on_first(lambda: folder.begin(recipe, earlier or summarize(experiment, [])))
     setup = "{device}, {ranks} rank(s), {engine}, {precision}".format(**experiment.hardware.describe())
     log.info("%s %d tasks into %s on %s", "Resuming" if earlier else "Training", stages, folder.path, setup)
-
-    if present_code(recipe) != recipe.code_digest:
-        log.warning("Edited code is training under an earlier code's digest. For a run of its own: code_digest=null")
 
     def write_task(predictions: pa.Table) -> None:
         state = experiment.state
@@ -112,12 +135,12 @@ def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None,
             result = experiment.state.results[-1]
             scores = describe(result)
             log.info("Task %d/%d, %d classes: %s", experiment.state.task + 1, stages, result["classes"], scores)
-    ranks.on_first(lambda: folder.finish(summarize(experiment, experiment.state.results) | {"finished": True}))
+    ranks.on_first(lambda: folder.finish(summarize(experiment, experiment.state.results, finished=True)))
 
 
-def summarize(experiment: Experiment, results: list[Result]) -> Summary:
-    return {
-        "finished": False,
+def summarize(experiment: Experiment, results: list[Result], finished: bool = False) -> Summary:
+    summary = {
+        "finished": finished,
         **(curves(results) | experiment.evaluator.overall(results) if results else {}),
         "tasks": [{key: value for key, value in result.items() if key != "scores"} for result in results],
         "class_names": experiment.tasks.class_names,
@@ -127,3 +150,4 @@ def summarize(experiment: Experiment, results: list[Result]) -> Summary:
             "data": experiment.tasks.provenance,
         },
     }
+    return cast(Summary, summary)

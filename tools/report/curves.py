@@ -52,15 +52,15 @@ def task_curves(run: Run) -> Iterator[tuple[str, Points]]:
     def counted(values: list[float]) -> Points:
         return np.arange(len(values)) + 1.0, np.array(values)
 
-    yield "accuracy", counted(run.summary.accuracy)
+    yield "accuracy", counted(run.summary["accuracy"])
     skipped = run.keys["scenario.skip"]
-    first_task = [row[skipped] for row in run.summary.accuracy_matrix if skipped < len(row)]
+    first_task = [row[skipped] for row in run.summary["accuracy_matrix"] if skipped < len(row)]
     if len(first_task) > 1:
         yield "forgetting", counted([first_task[0] - accuracy for accuracy in first_task])
-    spectrum = run.analyses.tasks[-1].spectrum
-    if spectrum and (total := sum(spectrum.eigenvalues)) > 0:
+    spectrum = run.analyses["tasks"][-1].get("spectrum")
+    if spectrum and (total := sum(spectrum["eigenvalues"])) > 0:
         # The floor keeps a dead feature from stretching the logarithmic axis.
-        yield "spectrum", counted([max(100 * value / total, 1e-6) for value in spectrum.eigenvalues])
+        yield "spectrum", counted([max(100 * value / total, 1e-6) for value in spectrum["eigenvalues"]])
 
 
 def epoch_curves(run: Run) -> dict[str, Points]:
@@ -73,7 +73,7 @@ def epoch_curves(run: Run) -> dict[str, Points]:
     rows = np.flatnonzero(phases == phases[0])
     task, epoch = (table[name].to_numpy()[rows] for name in ("task", "epoch"))
     epochs = np.bincount(task)[task]
-    bins = np.minimum(epochs, max(1, POINTS // len(run.summary.tasks)))
+    bins = np.minimum(epochs, max(1, POINTS // len(run.summary["tasks"])))
     x = task + 0.5 + (epoch * bins // epochs + 0.5) / bins
     curves = {}
     for field in table.schema:
@@ -95,10 +95,10 @@ def mean_matrix(matrices: list[list[list[float]]]) -> list[list[float]]:
 
 
 def accuracy_matrix(group: Group) -> list[list[float]]:
-    return mean_matrix([run.summary.accuracy_matrix for run in group.averaged])
+    return mean_matrix([run.summary["accuracy_matrix"] for run in group.averaged])
 
 
 def cka_matrices(group: Group) -> list[list[list[float]]]:
     """In percent, with the diagonal, for each run that has been analysed."""
-    analysed = [run.analyses.tasks for run in group.averaged if run.analyses.tasks[-1].cka]
-    return [[[100 * cka for cka in (*(task.cka or ()), 1)] for task in tasks] for tasks in analysed]
+    analysed = [run.analyses["tasks"] for run in group.averaged if run.analyses["tasks"][-1].get("cka")]
+    return [[[100 * cka for cka in (*task.get("cka", ()), 1)] for task in tasks] for tasks in analysed]

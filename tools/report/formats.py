@@ -82,7 +82,7 @@ def groups_as_csv(table: Table) -> str:
 
 def runs_as_csv(table: Table) -> str:
     runs = [
-        ([row.label, str(run.path), run.seed, status], run.figures if run.summary.finished else {})
+        ([row.label, str(run.path), run.seed, status], run.figures if run.summary["finished"] else {})
         for row in table.rows
         for run, status in row.group.statuses()
     ]

@@ -51,12 +51,12 @@ def panels_of(table: Table) -> Iterator[Panel]:
     # k-NN is scored on all classes and a classifier on those seen so far, so they share no axis.
     for rows in partition(finished, lambda row: (row.group.scenario, row.score == "k-NN")):
         run, parts = rows[0].group.averaged[0], ceil(len(rows) / len(COLOURS))
-        classes, tasks = len(run.summary.class_names), len(run.summary.tasks)
+        classes, tasks = len(run.summary["class_names"]), len(run.summary["tasks"])
         title = f"{data[rows[0].group]}, {classes} classes in {tasks} task{'s' * (tasks > 1)}"
         scenario = " ".join(
             f"{key}={as_typed(value)}" for key, value in run.keys.items() if key.startswith("scenario.")
         )
-        reached = [accuracy for row in rows for run in row.group.averaged for accuracy in run.summary.accuracy]
+        reached = [accuracy for row in rows for run in row.group.averaged for accuracy in run.summary["accuracy"]]
         for part in range(parts):
             share = rows[part * len(rows) // parts : (part + 1) * len(rows) // parts]
             numbered = f"{title} ({part + 1} of {parts})" if parts > 1 else title

@@ -48,13 +48,14 @@ def published_for(run: Run) -> dict[str, Published]:
 
 def is_data(run: Run, parts: list[dict[str, Any]]) -> bool:
     """By class names and sizes, as a fingerprint also changes with the files' format."""
-    data, names = run.summary.provenance.data, run.summary.class_names
-    if len(data.each or [data]) != len(parts) or isinstance(run.root, list) != (len(parts) > 1):
+    data, names = run.data, run.summary["class_names"]
+    if len(data.get("each", [data])) != len(parts) or isinstance(run.root, list) != (len(parts) > 1):
         return False
-    for ours, theirs in zip(data.each or [data], parts, strict=True):
+    for ours, theirs in zip(data.get("each", [data]), parts, strict=True):
         own_names, names = names[: theirs["classes"]], names[theirs["classes"] :]
         fewest, most = theirs["train"]
-        sizes_fit = fewest <= ours.images.get("train", 0) <= most and ours.images.get("test") == theirs["test"]
+        images = ours.get("images", {})
+        sizes_fit = fewest <= images.get("train", 0) <= most and images.get("test") == theirs["test"]
         if not (sizes_fit and len(own_names) == theirs["classes"] and set(theirs["among_them"]) <= set(own_names)):
             return False
     return not names
@@ -62,8 +63,8 @@ def is_data(run: Run, parts: list[dict[str, Any]]) -> bool:
 
 def is_download(run: Run) -> bool:
     """torchvision checks those files' digests, so they are the very images that the papers used."""
-    data = run.summary.provenance.data
-    return all(part.kind in ("cifar10", "cifar100") for part in data.each or [data])
+    data = run.data
+    return all(part.get("kind") in ("cifar10", "cifar100") for part in data.get("each", [data]))
 
 
 def is_recipe(run: Run, command: str) -> bool:

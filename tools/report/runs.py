@@ -9,17 +9,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from ...errors import UserError
 from ...loading.differences import FREE_KEYS, flatten
 from ...runtime.files import typed_path
-from ...storage.summary import read_summary
-from .schema import Analyses, Summary
+from ...storage.provenance import LAST_RECIPE_KEY, Data
+from ...storage.summary import Analyses, Summary, has_results, read_analyses, read_summary
 from .text import printable
 
 Keys = dict[str, Any]
+
+NEEDED_KEYS: Keys = {
+    "seed": int,
+    "data.root": str | list,
+    "method.name": str,
+    "scenario.skip": int,
+    LAST_RECIPE_KEY: list,
+}
 
 
 @dataclass(frozen=True)
@@ -34,18 +41,22 @@ class Run:
 
     @property
     def figures(self) -> dict[str, float]:
-        summary, nmc, spectrum = self.summary, self.analyses.tasks[-1].nmc, self.analyses.tasks[-1].spectrum
-        found = {
-            **{name: getattr(summary, name) for name in ("aia", "last", "aa_old", "aa_new", "forgetting")},
-            "nme_aia": summary.nme and summary.nme.aia,
-            "nme_last": summary.nme and summary.nme.last,
-            "best_knn_last": summary.best_knn and summary.best_knn.last,
-            "nmc_old_means": nmc and nmc.old_means,
-            "holding_95_percent": spectrum and spectrum.holding_95_percent,
-            "forward_transfer": self.analyses.forward_transfer,
-            "task_exclusion_difference": self.analyses.task_exclusion_difference,
+        summary, last = self.summary, self.analyses["tasks"][-1]
+        found: dict[str, Any] = {
+            **{name: summary.get(name) for name in ("aia", "last", "aa_old", "aa_new", "forgetting")},
+            "nme_aia": summary.get("nme", {}).get("aia"),
+            "nme_last": summary.get("nme", {}).get("last"),
+            "best_knn_last": summary.get("best_knn", {}).get("last"),
+            "nmc_old_means": last["nmc"]["old_means"] if "nmc" in last else None,
+            "holding_95_percent": last["spectrum"]["holding_95_percent"] if "spectrum" in last else None,
+            "forward_transfer": self.analyses.get("forward_transfer"),
+            "task_exclusion_difference": self.analyses.get("task_exclusion_difference"),
         }
-        return {name: value for name, value in found.items() if value is not None}
+        return {name: float(value) for name, value in found.items() if value is not None}
+
+    @property
+    def data(self) -> Data:
+        return self.summary["provenance"]["data"]
 
 
 def read_runs(arguments: Sequence[str], problems: list[str]) -> list[Run]:
@@ -81,29 +92,30 @@ def find_runs(top: Path, problems: list[str]) -> Iterator[Path]:
         real = os.path.realpath(folder)
         children[:] = [] if real in visited else sorted(name for name in children if not name.startswith("."))
         visited.add(real)
-        if "summary.json" in files:
+        if "summary.json" in files or ("recipe.yaml" in files and has_results(Path(folder))):
             yield Path(folder)
 
 
 def read_run(folder: Path, problems: list[str]) -> Run:
-    with reading(folder / "summary.json"):
-        summary = Summary.model_validate(read_summary(folder))
+    summary = read_summary(folder)
     with reading(folder / "recipe.yaml"):
         # Parsing is most of a report's time, and a sweep's recipes have most sections in common.
         sections = re.split(r"(?m)^(?=\w)", (folder / "recipe.yaml").read_text("utf-8"))
         keys = dict(item for section in sections for item in parse_section(section))
-        for key, kind in {"seed": int, "data.root": str | list, "method.name": str, "scenario.skip": int}.items():
+        for key, kind in NEEDED_KEYS.items():
             if not isinstance(keys.get(key), kind):
                 raise ValueError(f"it has no {key}")
     if keys.get("train.batch_norm") == "per_rank":  # which makes their number a part of the experiment
-        keys["ranks"] = summary.provenance.hardware.get("ranks")
+        keys["ranks"] = summary["provenance"]["hardware"].get("ranks")
     analyses: Analyses = summary
     if (evaluation := folder / "evaluation.json").exists():
         try:
-            with reading(evaluation):
-                analyses = Analyses.model_validate_json(evaluation.read_bytes())
+            analyses = read_analyses(evaluation)
         except UserError as error:
             problems.append(f"Left out: {error}. Run `onward eval` again.")
+    for task in (*summary["tasks"][:-1], *analyses["tasks"][:-1]):
+        for key in task.keys() - {"cka"}:  # the rest is most of a run's bytes, and is not shown
+            del task[key]  # type: ignore[misc]
     null_keys = {key for key, value in keys.items() if value is None}
     return Run(folder, keys["seed"], keys["data.root"], experiment_keys(keys), null_keys, summary, analyses)
 
@@ -134,10 +146,6 @@ def as_typed(value: Any) -> str:
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}".removeprefix(": ")
-        raise UserError(f"{path} is damaged ({cause})") from None
     except (OSError, ValueError, YAMLError) as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise UserError(f"cannot read {path} ({cause})") from None

@@ -36,7 +36,7 @@ class Row:
 
     @property
     def score(self) -> str:
-        name = self.group.averaged[0].summary.accuracy_of if self.group.averaged else ""
+        name = self.group.averaged[0].summary.get("accuracy_of", "") if self.group.averaged else ""
         return SCORES.get(name, name)
 
     @property
@@ -81,7 +81,7 @@ class Table:
             notes.append("The paper's data was recognised by its class names and sizes; the pixels may differ.")
         for row in self.rows:
             for run in row.group.unfinished:
-                notes.append(f"Not averaged: {run.path} is unfinished, with {len(run.summary.tasks)} task(s) done.")
+                notes.append(f"Not averaged: {run.path} is unfinished, with {len(run.summary['tasks'])} task(s) done.")
             notes += [f"Not averaged: {run.path} repeats seed {run.seed}." for run in row.group.repeated]
         return notes + self.problems
 

@@ -6,12 +6,14 @@ import os
 import shlex
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from ...data.text import bullets
 from ...errors import UserError
 from ...runtime.progress import log, show_messages
 from ...runtime.signals import Stopped
+from ...workflows.train import names_code_digest
 from .devices import open_devices
 from .grid import Run, read_runs
 from .plan import Job, Status, check, first_task_folder, plan_jobs
@@ -27,6 +29,8 @@ def sweep(args: argparse.Namespace) -> None:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UserError("a sweep starts its own processes, one for each run: start it without a launcher")
     folder, runs = read_runs(args.names, args.overrides, args.grid, args.seeds, args.out)
+    if not names_code_digest(args.overrides):
+        runs = [replace(run, recipe=run.recipe.model_copy(update={"code_digest": run.code})) for run in runs]
     if (folder / "summary.json").exists() or folder.is_file():
         raise UserError(f"{folder} is a file or a single run's folder: choose another --out")
     cluster = Cluster(folder, args.sbatch, args.per_device) if args.slurm else None

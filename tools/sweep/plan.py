@@ -2,27 +2,33 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ...data import open_dataset
-from ...data.scenario import plan_tasks
+from ...data import Dataset
+from ...data.scenario import open_datasets, plan_tasks
 from ...errors import UserError
+from ...storage.placement import refuse_out_inside_data
+from ...storage.provenance import Data
 from ...storage.run_folder import RunFolder
 from ...storage.trackers import require_trackers
 from ...workflows.experiment import Experiment
 from ...workflows.first_task import FirstTask, identity
+from ...workflows.train import data_of
 from .forks import in_a_fork
 from .grid import Run
 
 SMALL_IMAGE_SIZE = 64
 
+State = Literal["new", "unfinished", "finished"]
+
 
 @dataclass(frozen=True)
 class Status:
-    state: Literal["new", "unfinished", "finished"]
+    state: State
     first_task: str  # its identity
+    data: Data
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Job:
     log: Path
     first_task: Path | None
     is_run: bool = True
+    data: Data | None = None  # as it was when the sweep began
 
     @property
     def is_small(self) -> bool:
@@ -49,12 +56,16 @@ def check(runs: list[Run]) -> list[Status]:
 
 
 def statuses(runs: list[Run]) -> list[Status]:
-    opened, built, found = cache(open_dataset), set(), []
+    opened: dict[str, list[Dataset]] = {}
+    built, found = set(), []
     for run in runs:
-        recipe, data = run.recipe, run.recipe.data
+        recipe, source = run.recipe, run.recipe.data.model_dump_json()
         try:
-            tasks = plan_tasks(recipe, [opened(root, data.classes) for root in data.roots])
-            earlier = RunFolder(str(recipe.out)).earlier_run(recipe, tasks.provenance["fingerprint"])
+            if source not in opened:
+                opened[source] = open_datasets(recipe)
+            tasks = plan_tasks(recipe, opened[source])
+            refuse_out_inside_data(recipe, data_of(tasks))
+            earlier = RunFolder(str(recipe.out)).earlier_run(recipe, data_of(tasks))
             finished = earlier and earlier["finished"]
             if not finished and run.variant not in built:  # no seed changes whether a method can be built
                 require_trackers(recipe)
@@ -62,7 +73,8 @@ def statuses(runs: list[Run]) -> list[Status]:
                 built.add(run.variant)
         except UserError as error:
             raise UserError(f"{run.name}: {error}") from None
-        found.append(Status("finished" if finished else "unfinished" if earlier else "new", identity(recipe, tasks)))
+        state: State = "finished" if finished else "unfinished" if earlier else "new"
+        found.append(Status(state, identity(recipe, tasks), data_of(tasks)))
     return found
 
 
@@ -85,5 +97,5 @@ def plan_jobs(folder: Path, runs: list[Run], found: list[Status], sharing: bool)
             first_task = Job(f"first task {status.first_task}", recipe, run.code, log, path, is_run=False)
             first_tasks.setdefault(path, first_task)
         log = folder / "logs" / f"{run.name.replace('/', ',')}.log"
-        jobs.append(Job(run.name, recipe, run.code, log, path if shares else None))
+        jobs.append(Job(run.name, recipe, run.code, log, path if shares else None, data=status.data))
     return [*first_tasks.values(), *jobs]

@@ -17,6 +17,7 @@ import torch
 from ...data.scenario import open_datasets, plan_tasks
 from ...errors import UserError, exit_on_user_error
 from ...loading.recipes import present_code, validate
+from ...runtime.busy_cores import sharing_busy_cores
 from ...runtime.progress import log, show_messages
 from ...storage.run_folder import RunFolder
 from ...workflows.first_task import FirstTask
@@ -41,10 +42,10 @@ def work(job: Job, device: Device, output: BinaryIO) -> None:
             raise UserError("your code was edited after the sweep began: undo that, or sweep into another --out")
         try:
             if job.is_run:
-                train_resolved(recipe, first_task)
+                train_resolved(recipe, first_task, job.data)
             elif first_task:
                 show_messages()
-                with explained_memory_errors():
+                with explained_memory_errors(), sharing_busy_cores():
                     first_task.train(recipe, plan_tasks(recipe, open_datasets(recipe)))
         except UserError as error:
             if isinstance(error.__cause__, torch.OutOfMemoryError):
