@@ -57,7 +57,7 @@ class Data(Section):
     image_size: Annotated[int, Field(ge=8, le=1024)] = 32
     """The side of every view, in pixels."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    """Subtracted from each channel, on a scale of 0 to 1."""
+    """Subtracted from each channel, on a scale of 0 to 1. Pretrained weights bring their own, as for `std`."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     """Divides each channel."""
     class_level: PositiveInt | None = None
@@ -114,7 +114,7 @@ class Memory(Section):
 class Model(Section):
     backbone: Text = "resnet18"
     """`resnet18`, `resnet34`, `resnet50`, the three-stage `resnet32`, `timm:NAME`, or your own as `file.py:Class`.
-    The last two ignore `stem`, `omit_relu` and `zero_init_residual`."""
+    `stem`, `omit_relu` and `zero_init_residual` are only for the ResNets."""
     width: Annotated[int, Field(ge=4)] = 64
     """Scales every layer of the ResNets and of projectors; 64 is the standard network."""
     stem: Literal["cifar", "cifar_padded", "imagenet", "podnet"] = "cifar"
@@ -275,7 +275,7 @@ class Recipe(Section):
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
     """Where else each epoch's losses and each task's results are logged."""
     code_digest: Text | None = None
-    """Of the files that hold your own method and backbone, so that edited code is another run. Null computes it."""
+    """Of your own method and backbone and what they import, so that edited code is another run. Null computes it."""
     data: Data = Data()
     scenario: Scenario = Scenario()
     memory: Memory = Memory()

@@ -5,7 +5,7 @@ import pytest
 from pydantic import create_model
 
 from onward.errors import UserError
-from onward.loading.recipes import digest, load_recipe, shipped_recipes, write_recipe
+from onward.loading.recipes import experiment_digest, load_recipe, shipped_recipes, write_recipe
 from onward.recipe import Train
 from onward.tools.cli import main
 
@@ -146,7 +146,7 @@ def test_default_out_survives_a_new_key_and_sees_an_empty_section():
     recipe = load_recipe("c100_sl")
     later_train = create_model("Train", __base__=Train, new=(int, 3))
     later = create_model("Recipe", __base__=type(recipe), new=(int, 3), train=(later_train, later_train()))
-    assert digest(later.model_validate(recipe.model_dump())) == digest(recipe)
+    assert experiment_digest(later.model_validate(recipe.model_dump())) == experiment_digest(recipe)
     assert load_recipe("c100_sl", ["evaluation.linear_probe={}"]).out != recipe.out
 
 
@@ -154,7 +154,7 @@ def test_resolved_recipes_read_back_the_same(tmp_path):
     for name in shipped_recipes():
         write_recipe(tmp_path / "resolved.yaml", load_recipe(name))
         assert load_recipe(tmp_path / "resolved.yaml").model_dump() == load_recipe(name).model_dump()
-        assert digest(load_recipe(tmp_path / "resolved.yaml")) == digest(load_recipe(name))
+        assert experiment_digest(load_recipe(tmp_path / "resolved.yaml")) == experiment_digest(load_recipe(name))
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_keys_for_all_runs_reach_each_backbone():
 
 
 def test_any_value_makes_one_folder_of_its_own():
-    roots = ["../a b", "../a_b", "../a/b", "$(x);é", "x" * 300, "x" * 301, ["svhn", "cifar10"]]
+    roots = ["../a b", "../a_b", "../a/b", "$(x);é", "x" * 230, "x" * 231, ["svhn", "cifar10"]]
     found = names("c100_sl", "--grid", f"data.root={json.dumps(roots)}")
     assert len(set(found)) == len(roots) and found[-1] == "c100_sl,data.root=svhn+cifar10/seed5"
     assert all(name.count("/") == 1 and len(name.encode()) < 230 and not set(name) & set(" $;") for name in found)

@@ -10,6 +10,9 @@ from pydantic_core import ErrorDetails
 from ..errors import suggestion
 from ..kernels.augment import View
 from ..recipe import Recipe
+from .limits import shortened
+
+MAX_PROBLEMS = 10
 
 
 def explain_missing_method(tree: dict[str, Any]) -> str:
@@ -26,7 +29,7 @@ def explain_all(error: ValidationError, tree: dict[str, Any], schema: type[BaseM
         keys += [f"views.{view}.{field.name}" for view in tree["views"] for field in fields(View)]
     # A value that fits no side of a union fails once per side; the first says enough.
     problems = {key_of(problem, tree): problem for problem in reversed(error.errors())}
-    return "\n".join(explain(key, problem, keys) for key, problem in problems.items())
+    return "\n".join(explain(key, problem, keys) for key, problem in [*problems.items()][-MAX_PROBLEMS:])
 
 
 def keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -55,13 +58,14 @@ def is_unknown_key(problem: ErrorDetails) -> bool:
 
 
 def no_such_key(key: str, keys: list[str]) -> str:
+    key = shortened(key)
     misplaced = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
     return f"there is no recipe key '{key}'. {suggestion(key, misplaced or keys)}"
 
 
 def not_a_section(key: str, value: Any, keys: list[str]) -> str:
     inner = [known for known in keys if known.startswith(f"{key}.")]
-    return f"{key}={value!r} is impossible: it is a section, with keys such as {', '.join(inner[:3])}"
+    return f"{key}={shortened(repr(value))} is impossible: it is a section, with keys such as {', '.join(inner[:3])}"
 
 
 def explain(key: str, problem: ErrorDetails, keys: list[str]) -> str:
@@ -71,4 +75,4 @@ def explain(key: str, problem: ErrorDetails, keys: list[str]) -> str:
         return not_a_section(key, problem["input"], keys)
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
-    return f"{key}={problem['input']!r} is impossible: {problem['msg'].replace('Input', 'it', 1)}"
+    return f"{key}={shortened(repr(problem['input']))} is impossible: {problem['msg'].replace('Input', 'it', 1)}"

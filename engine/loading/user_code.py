@@ -1,10 +1,11 @@
 """Classes that a recipe names by import path: `file.py:Class` or `package.module:Class`."""
 
-import ast
 import hashlib
 import importlib
 import sys
 import traceback
+from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -12,28 +13,38 @@ from typing import Any, TypeVar
 from ..errors import UserError, described, suggestion
 from ..models.foreign import TIMM
 from ..runtime.files import typed_path
+from .limits import require_path
+from .live_classes import live_class
+from .neighbours import is_library, neighbours
 
 T = TypeVar("T")
+
+imported_sources: dict[str, tuple[Path, bytes]] = {}  # each neighbour as it was last imported, by module name
+added_folders: set[str] = set()  # to `sys.path`
 
 
 def is_import_path(name: object) -> bool:
     return isinstance(name, str) and ":" in name and not name.startswith(TIMM)
 
 
-def anchored(name: str, folder: Path) -> str:
+def anchored(key: str, name: str, folder: Path) -> str:
     """With a file's path made absolute, so that a saved recipe means the same from any working directory."""
     place, _, attribute = name.rpartition(":")
+    require_path(key, place)
     return f"{(folder / typed_path(place)).resolve()}:{attribute}" if place.endswith(".py") else name
 
 
 def imported_class(key: str, name: str, base: type[T]) -> type[T]:
     """The subclass of `base` that the recipe key `key` names."""
-    place, _, attribute = name.rpartition(":")
-    module = imported_module(key, place)
-    if not hasattr(module, attribute):
-        classes = [label for label, value in vars(module).items() if is_subclass(value, base)]
-        raise UserError(f"{key}: {place} has no class '{attribute}'. {suggestion(attribute, classes)}")
-    if not is_subclass(found := getattr(module, attribute), base):
+    found: Any = live_class(key, name)
+    if found is None:
+        place, _, attribute = name.rpartition(":")
+        module = imported_module(key, place)
+        if not hasattr(module, attribute):
+            classes = [label for label, value in vars(module).items() if is_subclass(value, base)]
+            raise UserError(f"{key}: {place} has no class '{attribute}'. {suggestion(attribute, classes)}")
+        found = getattr(module, attribute)
+    if not is_subclass(found, base):
         raise UserError(f"{key}: {name} must be a subclass of {base.__module__}.{base.__name__}")
     return found
 
@@ -68,11 +79,12 @@ def imported_module(key: str, place: str) -> ModuleType:
 
 def module_of_file(path: Path) -> ModuleType:
     # Named by its content too, so that a notebook sees an edit.
-    source = path.read_bytes()
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
+    source, beside = path.read_bytes(), {name: (file, file.read_bytes()) for name, file in neighbours(path).items()}
+    content = b"".join([bytes(path), source, *(text for _, text in beside.values())])
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(content).hexdigest()[:8]}"
     if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # it may import its neighbours, as a script may
+        make_importable(str(path.parent))
+        forget_outdated(beside)
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         try:
@@ -83,15 +95,26 @@ def module_of_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def make_importable(folder: str) -> None:
+    """A file may import its neighbours, as a script may. They come after libraries, and before other files' ones."""
+    if folder not in sys.path:
+        sys.path.append(folder)
+        added_folders.add(folder)
+    sys.path.sort(key=lambda entry: (entry in added_folders, entry in added_folders - {folder}))
+    importlib.invalidate_caches()
+
+
+def forget_outdated(beside: dict[str, tuple[Path, bytes]]) -> None:
+    """So that the neighbours that are imported are those in the digest: as they are now, and not another folder's."""
+    if any(imported_sources.get(name, now) != now for name, now in beside.items()):
+        for name, (file, _) in beside.items():
+            if not is_library(name, getattr(sys.modules.get(name), "__file__", None) or file):
+                sys.modules.pop(name, None)
+            with suppress(OSError):  # bytecode passes for current after an edit within the same second
+                Path(cache_from_source(str(file))).unlink()
+    imported_sources.update(beside)
+
+
 def line_in(file: str, error: Exception) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     return f" at line {lines[-1]}" if lines else ""
-
-
-def code_digest(*names: Any) -> str | None:
-    """Of the files that hold the user's classes among these, as they are now, without their comments and layout."""
-    files = [imported_module(name, name.rpartition(":")[0]).__file__ for name in names if is_import_path(name)]
-    if not files:
-        return None
-    code = [ast.unparse(ast.parse(Path(file).read_bytes())) for file in files if file and file.endswith(".py")]
-    return "sha-" + hashlib.sha256("".join(code).encode()).hexdigest()[:8]  # YAML could take bare hex for a number

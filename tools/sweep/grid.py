@@ -13,7 +13,11 @@ from pydantic import Field, ValidationError, field_validator
 
 from ...data.dataset import digest
 from ...errors import UserError, suggestion
-from ...loading.recipes import SHIPPED, load_recipe, locate, parse_override, present_code, read_yaml, recipes_near
+from ...loading.in_vain import Verdict, refuse
+from ...loading.layers import override_layer, parse_override
+from ...loading.limits import require_path
+from ...loading.recipes import load_and_judge, present_code
+from ...loading.yaml_files import SHIPPED, locate, read_yaml, recipes_near
 from ...recipe import Recipe, Section, Seed, Text
 from ...runtime.files import typed_path
 
@@ -67,6 +71,7 @@ class Run:
     variant: str  # what runs that differ only in their seed are called
     recipe: Recipe
     code: str | None  # the digest of the user's code when the sweep began
+    verdict: Verdict  # on the keys that the user set
 
     @property
     def name(self) -> str:
@@ -79,6 +84,7 @@ def shipped_sweeps() -> list[str]:
 
 def find_sweep(name: str) -> tuple[Path, Sweep] | None:
     """The sweep that `name` is, or None if it is a recipe."""
+    require_path("recipe", name)
     try:
         path = locate(name, Path())
     except UserError:
@@ -98,7 +104,7 @@ def read_runs(
     seeds: Sequence[str] = (),
     out: str | None = None,
 ) -> tuple[Path, list[Run]]:
-    """The sweep's folder and its runs. What the arguments say goes before what a file says."""
+    """The sweep's folder and its runs. Where the arguments and a file both set a key, the arguments win."""
     if not names:
         raise UserError(f"name recipes, a sweep file, or one of the shipped sweeps: {', '.join(shipped_sweeps())}")
     varied = dict(map(parse_override, grid))  # first, as the end of a list with spaces would pass for a recipe
@@ -110,14 +116,44 @@ def read_runs(
     path, sweep = files[0] if files else (Path("sweep"), Sweep(recipes=list(names)))
     keys = dict(map(parse_override, overrides))
     typed_out, typed_seeds = keys.pop("out", None), [keys.pop("seed")] if "seed" in keys else []
+    if typed_out is not None and out not in (None, typed_out):
+        raise UserError(f"out={typed_out} can have no effect, as --out replaces it: give only one of them")
     tree = {"set": keys, "grid": varied, "seeds": [*seeds, *typed_seeds]}
     typed = Sweep.of(tree | {"out": typed_out if out is None else out}, "the arguments")
     folder = typed_path(typed.out or sweep.out or f"runs/{path.stem}")
+    require_path("out", str(folder))
+    for part in typed, sweep, *sweep.groups:
+        for key in sorted(part.set.keys() & part.grid.keys()):
+            raise UserError(f"{key} has both one value and a list in the grid, so one can have no effect: give it once")
+    runs = all_runs(sweep, typed, path, folder)
+    mistakes = in_vain(runs)
+    if files and (of_file := mistakes.keys() - typed.set.keys() - typed.grid.keys()) and (typed.set or typed.grid):
+        # What only the arguments made idle is no mistake of the file's.
+        with_arguments_only = of_file - in_vain_alone(sweep, path, folder).keys()
+        mistakes = {key: message for key, message in mistakes.items() if key not in with_arguments_only}
+    refuse(mistakes)
+    return folder, distinct(runs)
+
+
+def all_runs(sweep: Sweep, typed: Group, file: Path, folder: Path) -> list[Run]:
     groups = [combined(sweep, group, typed) for group in sweep.groups or [Group()]]
     count = sum(len(g.recipes) * max(1, len(g.seeds)) * math.prod(map(len, g.grid.values())) for g in groups)
     if count > MAX_RUNS:
         raise UserError(f"this sweep has {count:,} runs, and the limit is {MAX_RUNS:,}: cut it into several")
-    return folder, distinct([run for group in groups for run in runs_of(group, path, folder)])
+    return [run for group in groups for run in runs_of(group, file, folder)]
+
+
+def in_vain(runs: list[Run]) -> dict[str, str]:
+    """A key need act in only some of a sweep's runs."""
+    acting = {key for run in runs for key in run.verdict.acting}
+    return {key: why for run in runs for key, why in run.verdict.in_vain.items() if key not in acting}
+
+
+def in_vain_alone(sweep: Sweep, file: Path, folder: Path) -> dict[str, str]:
+    try:
+        return in_vain(all_runs(sweep, Group(), file, folder))
+    except UserError:  # the file needs its arguments
+        return {}
 
 
 def combined(sweep: Sweep, group: Group, typed: Group) -> Group:
@@ -138,13 +174,25 @@ def runs_of(group: Group, file: Path, folder: Path) -> Iterator[Run]:
         path = locate(name, file.parent, excluding=file)
         varied = dict(zip(group.grid, values, strict=True))
         try:
-            recipe = load_recipe(path, group.set | varied)
+            recipe, verdict = load_and_judge(path, group.set | varied)
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
+        lost = discarded(group.set, varied)
+        verdict = Verdict(verdict.acting - (lost.keys() - varied.keys()), verdict.in_vain | lost)
         variant, code = variant_name(path.stem, varied), present_code(recipe)
         for seed in group.seeds or [recipe.seed]:
-            run = Run(variant, recipe.model_copy(update={"seed": seed}), code)
+            run = Run(variant, recipe.model_copy(update={"seed": seed}), code, verdict)
             yield replace(run, recipe=run.recipe.model_copy(update={"out": str(folder / run.name)}))
+
+
+def discarded(fixed: Keys, varied: Keys) -> dict[str, str]:
+    """The keys for all runs that this run's values replace, as `memory.total` does `memory.per_class`."""
+    before, after = override_layer(fixed).keys, override_layer(fixed | varied).keys
+    return {
+        key: f"{key} can have no effect: the grid replaces it in every run. Take it out of the grid, or leave it out."
+        for key, value in before.items()
+        if key not in varied and (key not in after or after[key] != value) and (value is not None or key not in after)
+    }
 
 
 def variant_name(recipe: str, varied: Keys) -> str:
