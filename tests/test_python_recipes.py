@@ -162,3 +162,9 @@ def test_a_file_without_such_imports_has_the_digest_of_its_own_code():
     examples = Path(__file__).parents[1] / "examples"
     code = ast.unparse(ast.parse((examples / "derpp.py").read_text()))
     assert load_recipe(examples / "derpp.yaml").code_digest == f"sha-{hashlib.sha256(code.encode()).hexdigest()[:8]}"
+
+
+def test_a_library_that_is_installed_beside_the_file_does_not_count(tmp_path):
+    (tmp_path / "lab_parts-1.dist-info").mkdir()
+    (tmp_path / "lab_parts-1.dist-info/RECORD").write_text("lab_parts/__init__.py,,\nlab_parts/numbers.py,,")
+    assert plug_in(tmp_path, 1)[0] == plug_in(tmp_path, 2)[0]

@@ -5,6 +5,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 LIBRARY_FOLDERS = [
@@ -13,7 +14,17 @@ LIBRARY_FOLDERS = [
 
 
 def is_library(module: str, file: str | Path) -> bool:
-    return module.partition(".")[0] == "onward" or any(Path(file).is_relative_to(folder) for folder in LIBRARY_FOLDERS)
+    path = Path(file)
+    if module.partition(".")[0] == "onward" or any(path.is_relative_to(folder) for folder in LIBRARY_FOLDERS):
+        return True
+    return any(part.name in installed_in(part.parent) for part in (path, *path.parents))
+
+
+@cache
+def installed_in(folder: Path) -> set[str]:
+    """What pip has put there, as `pip install --target` does in any folder."""
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return {line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines()}
 
 
 def neighbours(file: Path, module: str = "") -> dict[str, Path]:
