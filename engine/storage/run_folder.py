@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..loading.differences import differing_keys, flatten
-from ..loading.recipes import load_recipe, override, read_yaml, write_recipe
+from ..loading.recipes import load_recipe, override, write_recipe
+from ..loading.yaml_files import read_yaml
 from ..recipe import Recipe
 from ..runtime.files import replacing, typed_path
 from .provenance import LAST_RECIPE_KEY, Data, data_differences
