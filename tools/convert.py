@@ -4,10 +4,9 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from ..data.protocols import CLASS_LISTS
-from ..data.shards.layout import INDEX, Encoding
+from ..data.shards.layout import INDEX, ShardEncoding
 
 
 def parser() -> argparse.ArgumentParser:
@@ -21,9 +20,9 @@ def parser() -> argparse.ArgumentParser:
     add("--test-split", metavar="NAME", help="which of the source's splits to test on (default: val, or else test)")
     add("--allow-test-copies", action="store_true", help="accept many test images that are copies of training images")
     for option, default, purpose in (
-        ("--max-side", Encoding.max_side, "shrink an image whose longer side is over N pixels"),
-        ("--jpeg-quality", Encoding.jpeg_quality, "quality of large images, from 1 to 100"),
-        ("--lossless-side", Encoding.lossless_side, "store an image of up to N x N pixels without JPEG"),
+        ("--max-side", ShardEncoding.max_side, "shrink an image whose longer side is over N pixels"),
+        ("--jpeg-quality", ShardEncoding.jpeg_quality, "quality of large images, from 1 to 100"),
+        ("--lossless-side", ShardEncoding.lossless_side, "store an image of up to N x N pixels without JPEG"),
     ):
         add(option, type=int, default=default, metavar="N", help=f"{purpose} (default: {default})")
     add("--skip-bad", action="store_true", help="leave out unreadable images, and record them in the index")
@@ -33,15 +32,12 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> None:
     args = parser().parse_args(argv)
-    encoding = Encoding(args.max_side, args.jpeg_quality, args.lossless_side)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("onward").setLevel(logging.INFO)
-
-    options = {name: value for name, value in vars(args).items() if name not in asdict(encoding)}
     try:
         from ..data import convert  # loads torch, which --help should not wait for
 
-        shards = convert(**options, encoding=encoding)
+        shards = convert(**vars(args))
     except KeyboardInterrupt:
         print(
             f"onward: interrupted, with nothing half-written in {args.out}. Run it again to convert.", file=sys.stderr

@@ -11,11 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError, suggestion
-from ..runtime.files import typed_path
 from .dataset import Dataset, Listing, Reading, SplitT, digest
-from .holdout import MADE_SPLIT, TEST_FRACTION, copied_from_training, count_copies, hold_out
+from .holdout import MADE_SPLIT, TEST_FRACTION, copied_from_training, count_copies, split_off
 from .protocols import CLASS_LISTS
-from .text import SHOWN_ITEMS, bullets, heading, read_lines, tidy
+from .text import SHOWN_ITEMS, bullets, heading, local_path, read_lines, tidy
 
 logger = logging.getLogger("onward")
 
@@ -29,7 +28,7 @@ def assemble(listing: Listing[SplitT], classes: str | Path | int | None, reading
     train = in_class_order(listing.train, new_labels)
     provenance = dict(listing.provenance)
     if listing.test is None:
-        train, test = hold_out(train, names)
+        train, test = split_off(train, names)
         provenance["test_split"] = MADE_SPLIT
         logger.warning(
             f"The data has no labelled test split, so {TEST_FRACTION:.0%} of each class is held out as one: "
@@ -44,6 +43,7 @@ def assemble(listing: Listing[SplitT], classes: str | Path | int | None, reading
             test = test.take(np.flatnonzero(~copied))
     require_every_class(names, train.labels, test.labels, reading.optional_training)
     provenance |= {
+        "scored_on": "test",
         "images": {"train": len(train), "test": len(test)},
         "test_copies": count_copies(train, test, reading.allow_test_copies),
         "fingerprint": digest(names, train.labels, train.all_hashes(), test.labels, test.all_hashes()),
@@ -65,7 +65,7 @@ def choose_classes(present: list[str], classes: str | Path | int | None) -> list
     known = set(present)
     if classes in CLASS_LISTS:
         names = list(CLASS_LISTS[classes])
-    elif (path := typed_path(classes)).is_file():
+    elif (path := local_path(classes)).is_file():
         names = read_class_list(path, known)
     else:
         raise UserError(

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..runtime.files import typed_path
 from .dataset import Dataset, Listing, Reading
 from .decoding import SourceSplit
-from .opening import list_source, names_shards, open_dataset, open_listing, unreadable_as_user_error
-from .shards.layout import FILES, INDEX, MANIFEST, Encoding, read_index, read_manifest
+from .opening import names_shards, open_dataset, open_listing, unreadable_as_user_error
+from .shards.layout import FILES, INDEX, MANIFEST, ShardEncoding, read_index, read_manifest
 from .shards.publishing import publish, staging
 from .sources.indexable import Indexable, list_indexable
+from .sources.recognising import list_source
+from .text import local_path
 
 logger = logging.getLogger("onward")
-
-DEFAULT_ENCODING = Encoding()
 
 
 def convert(
@@ -31,7 +30,9 @@ def convert(
     bit_depth: int | None = None,
     test_split: str | None = None,
     allow_test_copies: bool = False,
-    encoding: Encoding = DEFAULT_ENCODING,
+    max_side: int = ShardEncoding.max_side,
+    jpeg_quality: int = ShardEncoding.jpeg_quality,
+    lossless_side: int = ShardEncoding.lossless_side,
     skip_bad: bool = False,
     overwrite: bool = False,
 ) -> Dataset:
@@ -40,10 +41,11 @@ def convert(
     `source` is anything that `open_dataset` takes, or a map-style data set of (image, label) items. Only the latter
     takes `test`, a second such data set, and `class_names`, the name of each label. An image is a Pillow image, a
     path, encoded bytes, a uint8 array (height, width, channels) or a uint8 tensor (channels, height, width).
-    `open_dataset` explains the keywords that it shares.
+    The other keywords are the options of `onward convert`.
     """
     reading = Reading(class_level, bit_depth, test_split, allow_test_copies)
-    out = typed_path(out).resolve()
+    encoding = ShardEncoding(max_side, jpeg_quality, lossless_side)
+    out = local_path(out).resolve()
     try:
         check_destination(out)
         from .shards.writing import write_shards  # a missing FFCV should be reported before any work
@@ -94,7 +96,7 @@ def check_destination(out: Path) -> bool:
     return bool(names)
 
 
-def require_same_request(out: Path, existing: dict[str, Any], dataset: Dataset, encoding: Encoding) -> None:
+def require_same_request(out: Path, existing: dict[str, Any], dataset: Dataset, encoding: ShardEncoding) -> None:
     if existing["class_names"] != dataset.class_names:
         raise holds_other_shards(out, "they have other classes")
     if existing["encoding"] != asdict(encoding):

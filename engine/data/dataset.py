@@ -98,6 +98,11 @@ class Dataset(Generic[AnySplitT]):
     def splits(self) -> dict[str, AnySplitT]:
         return {"train": self.train, "test": self.test}
 
+    def marked(self, *change: Any) -> Self:
+        """With fingerprints that tell it from the same files without this change."""
+        fingerprints = {key: digest(self.provenance[key], *change) for key in ("fingerprint", "fingerprint_v1")}
+        return replace(self, provenance=self.provenance | fingerprints)
+
     def verify(self) -> None:
         """Find bad images now, not at the task that first needs them. `hold` does not repeat the work."""
         for split in self.splits.values():

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from ..errors import UserError
-from .dataset import StoredSplit, content_hash
+from .dataset import StoredSplit, content_hash, digest
 from .parallel import map_on_cores
 from .pixels import FULL_DEPTH, MAX_PIXELS, deep_values, is_deep_file, to_rgb
 from .text import bullets
@@ -74,8 +74,9 @@ class Source(ABC):
     def scan(self, keys: list[int]) -> Iterable[Scan]:
         """Read these images, whose keys ascend."""
 
-    @abstractmethod
-    def fingerprint_v1(self, keys: np.ndarray) -> str: ...
+    def fingerprint_v1(self, keys: np.ndarray) -> str:
+        """Only the kinds of source that release 0.1 could read have one of their own."""
+        return digest(self.scans(keys)["hash"])
 
     def scans(self, keys: np.ndarray) -> np.ndarray:
         """The `Scan` of each key, as a structured array. No image is read twice."""

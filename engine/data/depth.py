@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import UserError
-from .dataset import Dataset, digest
+from .dataset import Dataset
 from .decoding import SourceSplit
 from .parallel import map_on_cores
 from .pixels import FULL_DEPTH
@@ -22,10 +22,8 @@ def scaled(dataset: Dataset[SourceSplit], bit_depth: int | None) -> Dataset[Sour
     bit_depth = bit_depth or needed_bits(*deep[0])
     for split in dataset.splits.values():
         split.source.bit_depth = bit_depth
-    provenance = {**dataset.provenance, "bit_depth": bit_depth}
-    if bit_depth != FULL_DEPTH:
-        provenance |= {key: digest(provenance[key], bit_depth) for key in ("fingerprint", "fingerprint_v1")}
-    return replace(dataset, provenance=provenance)
+    dataset = replace(dataset, provenance={**dataset.provenance, "bit_depth": bit_depth})
+    return dataset if bit_depth == FULL_DEPTH else dataset.marked(bit_depth)
 
 
 def needed_bits(split: SourceSplit, keys: np.ndarray) -> int:

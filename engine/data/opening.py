@@ -2,22 +2,20 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UserError
-from ..runtime.files import typed_path
 from .classes import assemble
 from .dataset import Dataset, Listing, Reading
 from .decoding import SourceSplit
 from .depth import scaled
+from .holdout import with_validation
 from .shards.layout import is_shard_folder
 from .shards.reading import list_shards
-from .sources.builtin import BUILT_IN
-from .sources.folder import list_folder
-from .sources.manifest import MANIFEST_SUFFIXES, list_manifest
-from .sources.parquet import find_parquet, list_parquet
-from .sources.splits import choose_test
+from .sources.builtin import is_built_in
+from .sources.recognising import list_source
+from .sources.splits import choose_test, meant_by
+from .text import local_path
 
 
 def open_dataset(
@@ -27,6 +25,7 @@ def open_dataset(
     class_level: int | None = None,
     bit_depth: int | None = None,
     test_split: str | None = None,
+    validation: float | None = None,
     allow_test_copies: bool = False,
     optional_training: Collection[str] = (),
 ) -> Dataset:
@@ -37,20 +36,33 @@ def open_dataset(
         classes: a named list, a file, a count (the first n) or None for all.
         class_level: which level of nested folders names the classes, counted from 1 below the split.
         bit_depth: how many bits of 16-bit images hold data. By default, as many as the training images use.
-        test_split: which of the source's splits is tested on. By default, validation is preferred to test.
+        test_split: which of the source's splits is tested on. docs/data.md gives the default.
+        validation: hold out this share of each class's training images, and score on them and not on the test split.
         allow_test_copies: accept that over 5% of the test images are copies of training images.
         optional_training: the classes that may have no training images.
     """
     reading = Reading(class_level, bit_depth, test_split, allow_test_copies, optional_training)
+    if validation is not None and not 0 < validation < 1:
+        raise UserError(f"`data.validation` must be a share between 0 and 1, not {validation}.")
     with unreadable_as_user_error():
-        if not names_shards(root):
-            return open_listing(list_source(root, reading), classes, reading)
-        if class_level is not None or bit_depth is not None:
-            key = "bit_depth" if class_level is None else "class_level"
-            raise UserError(f"`data.{key}` cannot change the shards in {root}. Give it to `onward convert` instead.")
-        listing = list_shards(typed_path(root))
-        require_test_split(listing, test_split)
-        return assemble(listing, classes, reading)
+        if names_shards(root):
+            dataset = open_shards(local_path(root), classes, reading)
+        else:
+            dataset = open_listing(list_source(root, reading), classes, reading)
+    return dataset if validation is None else with_validation(dataset, validation)
+
+
+def open_shards(folder: Path, classes: str | Path | int | None, reading: Reading) -> Dataset:
+    for key in "class_level", "bit_depth":
+        if getattr(reading, key) is not None:
+            raise UserError(f"`data.{key}` cannot change the shards in {folder}. Give it to `onward convert` instead.")
+    listing = list_shards(folder)
+    if reading.test_split is not None and not meant_by(reading.test_split, given_test_split(listing)):
+        raise UserError(
+            f"The shards in {folder} hold one test split, and it is not '{reading.test_split}'. Remove "
+            f"`data.test_split`, or convert the images again with `--test-split {reading.test_split}`."
+        )
+    return assemble(listing, classes, reading)
 
 
 def open_listing(
@@ -64,42 +76,22 @@ def open_listing(
         )
     if reading.bit_depth is not None and not 8 <= reading.bit_depth <= 16:
         raise UserError(f"`data.bit_depth` or `--bit-depth` must be from 8 to 16, not {reading.bit_depth}.")
-    require_test_split(listing, reading.test_split)
+    if reading.test_split is not None:  # some sources have no choice to make
+        choose_test(given_test_split(listing), reading.test_split)
     dataset = scaled(assemble(listing, classes, reading), reading.bit_depth)
     if reading.bit_depth is not None and "bit_depth" not in dataset.provenance:
         raise UserError(f"Remove `data.bit_depth` or `--bit-depth`: {root} has no 16-bit images.")
     return dataset
 
 
-def require_test_split(listing: Listing, wanted: str | None) -> None:
-    """For a source that has no choice of test splits."""
+def given_test_split(listing: Listing) -> list[str]:
+    """Its name, or nothing if Onward makes the split."""
     name = None if listing.test is None else listing.provenance["test_split"].get("name")
-    choose_test([name] if name else [], wanted)
-
-
-def is_built_in(root: str | Path) -> bool:
-    return isinstance(root, str) and root in BUILT_IN  # a folder of that name is `./cifar10`
+    return [name] if name else []
 
 
 def names_shards(root: str | Path) -> bool:
-    return not is_built_in(root) and is_shard_folder(typed_path(root))
-
-
-def list_source(root: str | Path, reading: Reading) -> Listing[SourceSplit]:
-    path = typed_path(root)
-    if is_built_in(root):
-        listing = BUILT_IN[str(root)]()
-    elif not path.exists():
-        raise UserError(f"There is no data at '{root}'. Give a folder, a manifest or one of: {', '.join(BUILT_IN)}.")
-    elif path.is_file() and path.suffix.lower() in MANIFEST_SUFFIXES:
-        listing = list_manifest(path)
-    elif files := find_parquet(path):
-        listing = list_parquet(path, files)
-    elif path.is_dir():
-        listing = list_folder(path)
-    else:
-        raise UserError(f"{root} is not a folder, a .csv manifest or a .parquet file. Unpack it, or save it as CSV.")
-    return replace(listing, provenance={"root": str(root), "encoding": None, **listing.provenance})
+    return not is_built_in(root) and is_shard_folder(local_path(root))
 
 
 @contextmanager

@@ -130,7 +130,7 @@ def empty(folder):
             "val/ant/9.png is train/ant/0.png",
         ),
         (lambda root: (root / "val/bee/9.png").hardlink_to(root / "train/bee/0.png"), "9.png is train/bee/0.png"),
-        (lambda root: save(root / "train/ant/test/0.png", picture(0)), "holds 'test'"),
+        (lambda root: save(root / "train/ant/test/0.png", picture(0)), "marked as a test image"),
     ],
 )
 def test_a_faulty_folder_is_refused(folder, spoil, message):
@@ -146,9 +146,8 @@ def test_a_home_folder_with_its_slash_forgotten_is_the_users_mistake(folder):
         open_dataset(folder, "~classes.txt")
 
 
-def test_splits_inside_a_class_are_not_mixed(folder):
-    with pytest.raises(UserError, match="images is in the place of a class"):
-        open_dataset(folder.parent)
+def test_a_folder_that_only_wraps_the_data_is_passed_through(folder):
+    assert_standard(open_dataset(folder.parent))
 
 
 def test_folders_beside_the_splits_are_not_dropped_in_silence(folder, caplog):

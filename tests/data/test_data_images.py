@@ -7,7 +7,7 @@ import pytest
 from data_helpers import assert_same_images, contents, images_of, photo, picture, save
 from PIL import Image
 
-from onward.data import Encoding, convert, open_dataset
+from onward.data import convert, open_dataset
 from onward.data.pixels import to_rgb
 from onward.tools.cli import main
 
@@ -55,10 +55,8 @@ def test_real_odd_images(shared, tmp_path):
     files = sorted(path for path in (shared / "data/odd-images").iterdir() if not path.name.startswith("LICENSE"))
     for split in ("train", "val"):
         shutil.copytree(shared / "data/odd-images", tmp_path / "images" / split / "odd")
-    lossless = Encoding(1024, 90, 1024)
-    found = images_of(
-        convert(tmp_path / "images", tmp_path / "shards", encoding=lossless, allow_test_copies=True).train
-    )
+    lossless = {"max_side": 1024, "lossless_side": 1024}
+    found = images_of(convert(tmp_path / "images", tmp_path / "shards", **lossless, allow_test_copies=True).train)
     assert_same_images(found, images_of(open_dataset(tmp_path / "images", allow_test_copies=True).train))
     images = {path.name: image.astype(float) for path, image in zip(files, found, strict=True)}
     for name in images:

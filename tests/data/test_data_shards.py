@@ -16,7 +16,7 @@ import torch
 from data_helpers import assert_standard, contents, images_of, photo, picture, samples, save
 from filelock import FileLock
 
-from onward.data import Encoding, convert, open_dataset, parallel
+from onward.data import convert, open_dataset, parallel
 from onward.data.shards import publishing
 from onward.errors import UserError
 
@@ -64,9 +64,7 @@ numpy.savez(sys.argv[1] + "/batch.npz", images=images, labels=labels)
 
 def test_images_that_fill_several_pages(tmp_path):
     items = [(picture(n, (400, 399 - n)), 0) for n in range(10)]
-    found = images_of(
-        convert(items, tmp_path / "shards", test=[(picture(99), 0)], encoding=Encoding(lossless_side=400)).train
-    )
+    found = images_of(convert(items, tmp_path / "shards", test=[(picture(99), 0)], lossless_side=400).train)
     assert [image.tobytes() for image in found] == [array.tobytes() for array, _ in items]
 
 
@@ -123,7 +121,7 @@ def test_a_copy_of_the_source_is_not_something_else(folder, shards, clean_shards
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"classes": 2}, "other classes"), ({"encoding": Encoding(jpeg_quality=50)}, "encoding"), ({}, "other images")],
+    [({"classes": 2}, "other classes"), ({"jpeg_quality": 50}, "encoding"), ({}, "other images")],
 )
 def test_other_shards_are_replaced_only_when_asked(folder, shards, options, message):
     save(folder / "train/ant/9.png", picture(9))

@@ -47,10 +47,10 @@ def test_manifests_give_the_same_shards_as_the_folder(folder, tmp_path, clean_sh
 
 
 def test_a_manifest_of_absolute_paths_and_no_splits(folder, tmp_path):
-    rows = [f"{path.parent.name},{path}" for path in folder.glob("*/*/*.png")]
+    rows = [f"{path.parent.name},{path}" for path in folder.glob("train/*/*.png")]
     (tmp_path / "list.csv").write_text("\n".join(["label,path", *rows]))
     dataset = open_dataset(tmp_path / "list.csv")
-    assert (len(dataset.train), len(dataset.test)) == (15, 3)
+    assert (len(dataset.train), len(dataset.test)) == (9, 3)
     dataset.verify()
 
 
@@ -61,14 +61,12 @@ def test_a_manifest_of_absolute_paths_and_no_splits(folder, tmp_path):
         (MANIFEST + "a.png,,train\n", "line 20 has no label"),
         (MANIFEST + "a.png,ant,spare\n", "line 20: the split 'spare'"),
         (MANIFEST + "./val/cat/1.png,cat,train\n", "line 20: .* already on line 2"),
-        (MANIFEST + "a.png,ant,red,train\n", "Line 20 .* more cells"),
+        (MANIFEST + "a.png,ant,red,train\n", "line 20 has more cells"),
         (MANIFEST + "gone.png,ant,train\n", r"gone\.png: missing"),
         (MANIFEST.replace(",train\n", ",test\n"), "no training images"),
         (MANIFEST + "\udce9.png,ant,train\n", "not UTF-8"),
-        (MANIFEST.replace("split", "Usage"), "column 'Usage'"),
-        (MANIFEST.replace("split", "is_valid").replace(",val\n", ",1\n").replace(",train\n", ",0\n"), "'is_valid'"),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_a_faulty_manifest_is_refused(folder, text, message):
     (folder / "list.csv").write_bytes(text.encode(errors="surrogateescape"))
@@ -207,8 +205,7 @@ def test_rows_marked_as_test_are_not_trained_on(tmp_path):
     pq.write_table(table.append_column("Split", pa.array(["train"] * 18)), file)
     assert len(open_dataset(file).train) == 15
     pq.write_table(table.append_column("Split", pa.array(["train"] * 12 + ["test"] * 6)), file)
-    with pytest.raises(UserError, match="'test' in its column `Split`"):
-        open_dataset(file)
+    assert_standard(open_dataset(file))
 
 
 def test_a_file_that_names_two_splits_is_not_trained_on(tmp_path, caplog):

@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...errors import UserError
 from ..dataset import Listing, StoredSplit, content_hash, digest
 from ..parallel import cores, map_on_cores, threads
+from ..sources.splits import splits_in_paths
 from .layout import BETONS, damaged, read_index, read_manifest
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 def list_shards(folder: Path) -> Listing["ShardSplit"]:
     manifest = read_manifest(folder)
     index = read_index(folder, manifest)
+    if "xxh3" not in index.column_names and manifest["source"]["test_split"]["made"]:
+        refuse_mixed_splits(folder, index)
     splits = []
     for split, name in BETONS.items():
         shard = Shard(
@@ -39,6 +43,17 @@ def list_shards(folder: Path) -> Listing["ShardSplit"]:
         **{key: source[key] for key in ("bit_depth",) if key in source},
     }
     return Listing(manifest["class_names"], splits[0], splits[1], provenance)
+
+
+def refuse_mixed_splits(folder: Path, index: pa.Table) -> None:
+    """Release 0.1 overlooked some marks in paths, and made a split of training and test images alike."""
+    names = index["name"].to_pylist()
+    if splits := splits_in_paths(names, index["label"].to_pylist()):
+        marked = next(name for name, split in zip(names, splits, strict=True) if split != "train")
+        raise UserError(
+            f"The shards in {folder} ignore the split that their images' paths give, as in {marked}, so test images "
+            "would be trained on. Convert the images again with `onward convert --overwrite`."
+        )
 
 
 class Shard:

@@ -1,1 +1,1 @@
-"""Unconverted data sets. Each module turns one way of keeping images into a `Listing`."""
+"""Every kind of unconverted data set. `recognising.list_source` tells them apart."""

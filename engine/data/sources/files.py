@@ -1,61 +1,33 @@
-"""Images that are files on a disk, and the ways to find them."""
+"""Images that are files on a disk."""
 
-import logging
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from ..dataset import NO_CONTENT, Listing, digest
+from ..dataset import NO_CONTENT, Listing, Reading, digest
 from ..decoding import Scan, Source, SourceSplit, scan_file
 from ..parallel import map_on_cores
-from ..shards.layout import is_shard_folder
-from ..text import TEST_WORDS, split_word, tidy
+from ..text import tidy
+from .labelled import list_labelled
 
-logger = logging.getLogger("onward")
-
-CLUTTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "lost+found", "$recycle.bin"}
 MAX_FILE_BYTES = 1 << 30  # more than an image within the limit of pixels can take
 SAMPLED_FILES = 64
 SAMPLED_BYTES = 1 << 16
 
 
-def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """What a folder holds, by name, less hidden files, operating systems' clutter and shards converted into it."""
-    with os.scandir(folder) as found:
-        visible = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in CLUTTER]
-    kept = (entry for entry in visible if not (entry.is_dir() and is_shard_folder(Path(entry))))
-    return sorted(kept, key=lambda entry: (tidy(entry.name), entry.name))
-
-
-def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in entries(folder) if entry.is_dir()]
-
-
-def walk(folder: str | Path, ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every file below a folder, by name. Follows links, except those that lead back up."""
-    ancestors |= {os.path.realpath(folder), os.path.realpath(Path(folder).parent)}
-    for entry in entries(folder):
-        if not entry.is_dir():
-            yield entry.path
-        elif not any(Path(ancestor).is_relative_to(os.path.realpath(entry)) for ancestor in ancestors):
-            yield from walk(entry.path, ancestors)
-
-
-def preferred_test(names: Iterable[str]) -> str | None:
-    """Which of a source's labelled held-out splits to test on."""
-    ranked = sorted(names, key=lambda name: (TEST_WORDS.index(split_word(name) or ""), len(name)))
-    if len(ranked) > 1:
-        logger.warning(f"Testing on the split '{ranked[0]}', and leaving out: {', '.join(ranked[1:])}.")
-    return ranked[0] if ranked else None
+class Record(NamedTuple):
+    path: str
+    label: str | None
+    split: str
 
 
 def sample_contents(paths: Sequence[str | Path]) -> str:
-    """A hash of the start of a few files: enough to tell apart two data sets with equal names and sizes."""
+    """A hash of the start of a few files, as release 0.1 took it."""
     starts = []
     for path in map(Path, paths[:: max(1, len(paths) // SAMPLED_FILES)]):
         if path.is_file() and os.access(path, os.R_OK):
@@ -103,14 +75,12 @@ def scan_path(path: str | Path) -> Scan:
 
 
 def list_files(
-    root: Path, train: dict[str, list[str]], test: dict[str, list[str]] | None, provenance: dict[str, Any]
+    root: Path,
+    records: Sequence[Record],
+    reading: Reading,
+    provenance: dict[str, Any],
+    class_names: Sequence[str] | None = None,
 ) -> Listing[SourceSplit]:
-    """`train` and `test` give the paths of each class."""
-    names = sorted({*train, *(test or ())})
-
-    def split(classes: dict[str, list[str]]) -> SourceSplit:
-        files = Files(root, [path for name in names for path in classes.get(name, ())])
-        labels = np.repeat(np.arange(len(names)), [len(classes.get(name, ())) for name in names])
-        return SourceSplit(np.arange(len(labels)), labels, files)
-
-    return Listing(names, split(train), None if test is None else split(test), provenance)
+    source = Files(root, [record.path for record in records])
+    labels, splits = [record.label for record in records], [record.split for record in records]
+    return list_labelled(source, labels, splits, reading, provenance, class_names)

@@ -1,108 +1,123 @@
-"""A CSV file with a row for each image: `path`, `label` and, optionally, `split`."""
+"""A data set that tables describe: a row for each image, with its path, its label and perhaps its split."""
 
-import csv
-import os
-import unicodedata
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import UserError
-from ..dataset import Listing
+from ..dataset import Listing, Reading
 from ..decoding import SourceSplit
-from ..text import TEST_WORDS, TRAIN_WORDS, bullets, heading, read_lines, split_word, tidy
-from .files import list_files, preferred_test
-
-MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
-# The headings that a column may have, best first.
-HEADINGS = {
-    "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
-    "label": ("label", "class", "classname", "labels", "category"),
-    "split": ("split", "set", "subset", "partition"),
-}
-TITLE_LINES = 20
+from ..text import TEST_WORDS, bullets, heading, is_one_to_one, is_split_name, tidy
+from .files import Record, list_files
+from .labelled import WHOLE_NUMBER, in_label_order
+from .locating import Locator, join
+from .splits import TRAIN, pattern, refuse_split_flags, split_of, splits_in_columns, splits_in_paths
+from .tables import Table, needs_header, read_table
+from .walking import files_ending
 
 
-def list_manifest(file: Path) -> Listing[SourceSplit]:
-    splits: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    first_line: dict[str, int] = {}
-    problems = []
-    for line, row in read_rows(file):
-        path = locate(file.parent, row["path"])
-        split = split_word(row.get("split", "train"))
-        if empty := [column for column, cell in row.items() if not cell]:
-            problems.append(f"line {line} has no {empty[0]}")
-        elif split is None:
-            problems.append(f"line {line}: the split '{row['split']}' is not train, val or test")
-        elif first_line.setdefault(path, line) != line:
-            problems.append(f"line {line}: {row['path']} is already on line {first_line[path]}")
-        else:
-            splits["train" if split in TRAIN_WORDS else split][tidy(row["label"])].append(path)
-    if problems:
-        raise UserError(f"Correct these rows of {file}:{bullets(problems)}")
-    if "train" not in splits:
-        raise UserError(f"{file} lists no training images.")
-    for classes in splits.values():
-        for paths in classes.values():
-            paths.sort(key=tidy)  # sorting the sheet must not change the data set
-    train, test = splits.pop("train"), preferred_test(splits)
-    provenance = {"kind": "manifest", "test_split": {"made": False, "name": test}}
-    return list_files(file.parent, train, splits[test] if test else None, provenance)
+@dataclass
+class Manifest:
+    """A table with its images found. Its `problems` are raised only if it is used."""
+
+    table: Table
+    records: list[Record]
+    problems: list[str]
+    has_split_column: bool
 
 
-def locate(folder: Path, written: str) -> str:
-    """The file that a cell means, though it was written on Windows, or on macOS with its decomposed accents."""
-    path = folder / (written := written.replace("\\", "/"))
-    if not written.isascii():
-        spellings = (path, *(folder / unicodedata.normalize(form, written) for form in ("NFC", "NFD")))
-        path = next(filter(Path.exists, spellings), path)
-    return os.path.normpath(path)
+def list_manifest(file: Path, reading: Reading) -> Listing[SourceSplit]:
+    table, locator = read_table(file), Locator(file.parent)
+    table.guess_labels()
+    locate = locator.for_table(file, table.paths)
+    if (table.has_header and table.labels is None) or not (table.has_header or locate):
+        raise needs_header(file)
+    manifests = [resolve(table, locate or (lambda path, _: [join(str(file.parent), path)]), TRAIN)]
+    if not table.has_header and split_of(file.stem) == TRAIN:
+        for other in held_out_lists(file):
+            if locate := locator.for_table(other, (table := read_table(other)).paths):
+                manifests.append(resolve(table, locate, split_of(other.stem) or TRAIN))
+    return list_manifests(file.parent, manifests, reading)
 
 
-def read_rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not blank, with its line number."""
-    lines = read_lines(file)
-    try:
-        header_line, delimiter, header = find_header(file, lines)
-        columns = find_columns(header)
-        read = partial(csv.reader, lines[header_line:], delimiter=delimiter, skipinitialspace=True)
-        if "split" not in columns:
-            refuse_unread_splits(file, header, read(), columns.values())
-        reader = read()
-        for cells in reader:
-            line = header_line + reader.line_num
-            cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
-            if any(cells[len(header) :]):
-                raise UserError(f"Line {line} of {file} has more cells than the header. Quote any '{delimiter}'.")
-            if any(cells):
-                yield line, {column: cells[position] for column, position in columns.items()}
-    except csv.Error as error:
-        raise UserError(f"{file} is not valid CSV: {error}.") from None
+def held_out_lists(train_list: Path) -> list[Path]:
+    """`real_test.txt` for `real_train.txt`."""
+    files = files_ending(train_list.parent, (train_list.suffix.lower(),))
+    return [f for f in files if split_of(f.stem) in TEST_WORDS and pattern(f.stem) == pattern(train_list.stem)]
 
 
-def refuse_unread_splits(file: Path, header: list[str], rows: Iterable[list[str]], used: Collection[int]) -> None:
-    """If the splits stood under another heading, the test rows would be trained on."""
-    suspects = {position for position, name in enumerate(header) if split_word(name)}  # such as `is_valid`
-    suspects |= {position for row in rows for position, cell in enumerate(row) if cell.strip().lower() in TEST_WORDS}
-    if unread := [name for position, name in enumerate(header) if position in suspects and position not in used]:
-        raise UserError(
-            f"The column '{unread[0]}' of {file} seems to give each row's split. Call it `split`, with the values "
-            "train and test, or remove it."
-        )
+def split_of_table(root: Path, file: Path) -> str | None:
+    """By its own name, or else by its folder's."""
+    folders = [name for name in file.parent.parts[len(root.parts) :] if is_split_name(name)]
+    return split_of(file.stem) or (split_of(folders[-1]) if folders else None)
 
 
-def find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """Spreadsheets put titles above the header, and separate cells by the custom of their locale."""
-    for number, line in enumerate(lines[:TITLE_LINES], start=1):
-        for delimiter in ",;\t":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            if {"path", "label"} <= find_columns(cells).keys():
-                return number, delimiter, cells
-    raise UserError(f"{file} needs a header row with the columns path, label and, optionally, split.")
+def resolve(table: Table, locate: Callable[[str, str], list[str]], split: str) -> Manifest:
+    """`split` holds for all rows, unless a column says otherwise."""
+    labels = table.labels or [""] * len(table.paths)
+    problems = list(table.problems)
+    for name, cells in table.others.items():
+        if heading(name) == "split":
+            unknown = {cell for cell in set(cells) if not split_of(cell)}
+            rows = ((line, cell) for line, cell in zip(table.lines, cells, strict=True) if cell in unknown)
+            problems += [f"line {line}: the split '{cell}' is not train, val or test" for line, cell in rows]
+    # Without labels, the folders stand in for them.
+    classes = table.labels or [path.rpartition("/")[0] for path in table.paths]
+    column = None if problems or split != TRAIN else splits_in_columns(table.file, table.others, classes)
+    records, first_line = [], dict[str, int]()
+    for line, written, label, mark in zip(
+        table.lines, table.paths, labels, column or [split] * len(labels), strict=True
+    ):
+        found = locate(written, mark) if written else []
+        if len(found) != 1:
+            cause = f"{written} could be {found[0]} or {found[1]}" if found else f"there is no image '{written}'"
+            problems.append(f"line {line}: {cause}")
+            continue
+        if first_line.setdefault(found[0], line) != line:
+            problems.append(f"line {line}: {written} is already on line {first_line[found[0]]}")
+        if table.labels and not label and mark == TRAIN:
+            problems.append(f"line {line} has no label")
+        records.append(Record(found[0], label or None, mark))
+    if table.labels is None and len(set(names := folder_names(records))) > 1:
+        records = [record._replace(label=name) for record, name in zip(records, names, strict=True)]
+    return Manifest(table, records, problems, column is not None)
 
 
-def find_columns(header: list[str]) -> dict[str, int]:
-    headings = [heading(cell) for cell in header]
-    found = {column: [headings.index(name) for name in names if name in headings] for column, names in HEADINGS.items()}
-    return {column: positions[0] for column, positions in found.items() if positions}
+def folder_names(records: Sequence[Record]) -> list[str]:
+    return [tidy(record.path.rpartition("/")[0].rpartition("/")[2]) for record in records]
+
+
+def joined(manifests: Sequence[Manifest]) -> list[Record]:
+    """All rows, with the splits that their paths give if nothing else gives any."""
+    records = [record for manifest in manifests for record in manifest.records]
+    if any(manifest.has_split_column for manifest in manifests) or any(record.split != TRAIN for record in records):
+        return records
+    if splits := splits_in_paths([record.path for record in records], [record.label for record in records]):
+        return [Record(path, label, split) for (path, label, _), split in zip(records, splits, strict=True)]
+    for manifest in manifests:
+        refuse_split_flags(manifest.table.file, manifest.table.others)
+    return records
+
+
+def list_manifests(root: Path, manifests: Sequence[Manifest], reading: Reading) -> Listing[SourceSplit]:
+    for manifest in manifests:
+        if manifest.problems:
+            raise UserError(f"Correct these rows of {manifest.table.file}:{bullets(manifest.problems)}")
+    records = sorted(joined(manifests), key=lambda record: tidy(record.path))  # sorting a sheet must change nothing
+    class_names = None
+    if not any(manifest.table.has_header for manifest in manifests):
+        records, class_names = named_by_folders(records)
+    files = [tidy(manifest.table.file.name) for manifest in manifests]
+    return list_files(root, records, reading, {"kind": "manifest", "tables": sorted(set(files))}, class_names)
+
+
+def named_by_folders(records: list[Record]) -> tuple[list[Record], list[str] | None]:
+    """Where a list's numbers each stand for one folder, the folders name the classes and the numbers order them."""
+    trained = [record for record in records if record.split == TRAIN]
+    pairs = set(zip((str(record.label) for record in trained), folder_names(trained), strict=True))
+    name_of = dict(pairs)
+    are_numbers = {record.label for record in records} <= set(filter(WHOLE_NUMBER.fullmatch, name_of))
+    if not (are_numbers and is_one_to_one(pairs)):
+        return records, None
+    named = [Record(path, name_of[str(label)], split) for path, label, split in records]
+    return named, [name_of[number] for number in in_label_order(name_of)]

@@ -2,16 +2,15 @@
 
 import io
 import json
-import logging
 import os
 import tempfile
 import weakref
 from bisect import bisect_right
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,49 +18,66 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from ...errors import UserError
-from ..dataset import Listing, digest
+from ..dataset import Listing, Reading, digest
 from ..decoding import Scan, Source, SourceSplit, scan_file
 from ..parallel import threads
-from ..text import TEST_WORDS, TRAIN_WORDS, bullets, split_word, tidy
-from .files import entries, preferred_test, sample_contents, subfolders
-
-logger = logging.getLogger("onward")
+from ..text import TRAIN_WORDS, split_word, tidy
+from .files import sample_contents
+from .labelled import distinct_names, list_labelled
+from .splits import (
+    TRAIN,
+    choose_test,
+    group_by_split,
+    refuse_split_flags,
+    require_whole_series,
+    splits_in_columns,
+    splits_in_paths,
+)
+from .walking import files_ending, has_image_suffix, subfolders
 
 LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "category", "target")
 BATCH_ROWS = 256
 
 
-def find_parquet(root: Path, depth: int = 2) -> list[Path]:
+def find_parquet(root: Path) -> list[Path]:
     """The Parquet files at a path, or as far below it as the Hub puts them: `<configuration>/<split>/0000.parquet`."""
-    if not root.is_dir():
-        return [root] if root.suffix.lower() == ".parquet" else []
-    folders = subfolders(root)
-    if any(split_word(folder.name) in TRAIN_WORDS and is_image_split(folder) for folder in folders):
+    if root.is_dir() and any(split_word(f.name) in TRAIN_WORDS and is_image_split(f) for f in subfolders(root)):
         return []
-    files = [Path(entry) for entry in entries(root) if entry.name.lower().endswith(".parquet") and entry.is_file()]
-    # Many folders are classes, and listing them all is slow.
-    below = folders if depth and len(folders) <= 16 else []
-    return files + [file for folder in below for file in find_parquet(folder, depth - 1)]
+    files = files_ending(root, (".parquet",), depth=2) if root.is_dir() else [root]
+    return [file for file in files if file.name.lower() != "metadata.parquet" or holds_images(file)]
 
 
 def is_image_split(folder: Path) -> bool:
     classes = subfolders(folder)
-    return bool(classes) and not find_parquet(classes[0], 0)
+    return bool(classes) and not files_ending(classes[0], (".parquet",))
 
 
-def list_parquet(root: Path, files: list[Path]) -> Listing[SourceSplit]:
+def holds_images(file: Path) -> bool:
+    if file.suffix.lower() != ".parquet":
+        return False
+    with opened(file) as parquet:
+        return any(holds_bytes(field.type) for field in parquet.schema_arrow)
+
+
+def list_parquet(root: Path, files: list[Path], reading: Reading) -> Listing[SourceSplit]:
     base = root if root.is_dir() else root.parent
-    groups = group_by_split(base, files)
-    image_column, label_column, names = read_schema(groups["train"][0])
-    for file in groups["train"]:
-        refuse_test_rows(file)
+    groups = group_by_split(base, files, "Parquet")
+    image_column, label_column, names = read_schema(groups[TRAIN][0])
     # Withheld labels are a missing column, or on the Hub -1.
     groups = {split: group for split, group in groups.items() if has_labels(group[0], label_column)}
     labels = {split: [read_labels(file, label_column, names) for file in group] for split, group in groups.items()}
     values = {split: [value for column in columns for value in column] for split, columns in labels.items()}
-    labelled = [split for split in groups if split != "train" and any(value is not None for value in values[split])]
-    test = preferred_test(labelled)
-    used = ["train", test] if test else ["train"]
+    held_out = [split for split in groups if split != TRAIN and any(value is not None for value in values[split])]
+    test = choose_test(held_out, reading.test_split) if held_out else None
+    used = [TRAIN, test] if test else [TRAIN]
+    if root.is_dir():
+        for split in used:
+            require_whole_series(groups[split])
+    rows = {split: Rows(base, groups[split], list(map(len, labels[split])), image_column) for split in used}
+    provenance = {"kind": "parquet", "label_column": label_column}
+    if marks := split_marks(groups[TRAIN], values[TRAIN], label_column, has_test=bool(test)):
+        texts = [None if value is None else str(value) for value in values[TRAIN]]
+        return list_labelled(rows[TRAIN], texts, marks, reading, provenance, names)
     for split in used:
         for file, column in zip(groups[split], labels[split], strict=True):
             if None in column:
@@ -70,40 +86,57 @@ def list_parquet(root: Path, files: list[Path]) -> Listing[SourceSplit]:
         found = {value for split in used for value in values[split]}
         names = [str(value) for value in sorted(found, key=lambda value: (isinstance(value, str), value))]
     label_of = {name: label for label, name in enumerate(names)}
-    splits = [
-        SourceSplit(
-            np.arange(len(values[split])),
-            np.array([label_of[str(value)] for value in values[split]], np.int64),
-            Rows(base, groups[split], [len(column) for column in labels[split]], image_column),
-        )
-        for split in used
-    ]
-    provenance = {"kind": "parquet", "label_column": label_column, "test_split": {"made": False, "name": test}}
-    return Listing(names, splits[0], splits[1] if test else None, provenance)
+    numbers = {split: np.array([label_of[str(value)] for value in values[split]], np.int64) for split in used}
+    splits = [SourceSplit(np.arange(len(numbers[split])), numbers[split], rows[split]) for split in used]
+    given = {"made": False, "name": test}
+    return Listing(names, splits[0], splits[1] if test else None, {**provenance, "test_split": given})
 
 
-def group_by_split(base: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """A file's split is in its name or else its folder's. Files that name no split at all are one training split."""
-    groups = defaultdict(list)
-    for file in files:
-        word = next(filter(None, map(split_word, reversed(file.relative_to(base).parts))), "")
-        groups["train" if word in TRAIN_WORDS else word].append(file)
-    if len(groups) == 1 and "" in groups:
-        groups["train"] = groups.pop("")
-    if others := groups.pop("", None):
-        logger.warning(f"Leaving out Parquet files that name no split:{bullets(others)}")
-    if "train" not in groups:
-        raise UserError(f"{base} has no training split: no Parquet file or folder has 'train' in its name.")
-    if len(folders := sorted({file.parent for file in groups["train"]})) > 1:
-        raise UserError(f"{base} holds several data sets. Give the folder of one:{bullets(folders)}")
-    return groups
+def split_marks(files: list[Path], labels: list[Any], label_column: str, has_test: bool) -> list[str] | None:
+    """The split of each row of the training files, if some are marked as test rows."""
+    each = [read_plain_columns(file) for file in files]
+    shared = [name for name in each[0] if name != label_column and all(name in columns for columns in each)]
+    columns = {name: [cell for columns in each for cell in columns[name]] for name in shared}
+    marks = splits_in_columns(files[0], columns, labels)
+    if has_test:
+        if marks and (marked := set(marks) - {TRAIN}):
+            raise UserError(
+                f"All rows of {files[0]} would be trained on, but a column marks some as '{min(marked)}'. Move them "
+                "to the test file, or remove the column."
+            )
+        return None
+    if marks is None:
+        paths = (cells for cells in columns.values() if cells and has_image_suffix(str(cells[0])))
+        found = (splits_in_paths([str(cell).replace("\\", "/") for cell in cells], labels) for cells in paths)
+        marks = next(filter(None, found), None)
+    if marks is None:
+        refuse_split_flags(files[0], columns)
+    return marks if marks and set(marks) != {TRAIN} else None
+
+
+def read_plain_columns(file: Path) -> dict[str, list[Any]]:
+    """The columns of text, whole numbers or flags, such as `image.path`. Numbers that have names give those."""
+    with opened(file) as parquet:
+        declared = declared_names(parquet.schema_arrow)
+        fields = pa.schema(parquet.schema_arrow).empty_table().flatten().schema
+        kinds = (pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary, pa.types.is_integer)
+        names = [field.name for field in fields if field.type == pa.bool_() or any(kind(field.type) for kind in kinds)]
+        columns = parquet.read(names).flatten().to_pydict()
+    for name in columns.keys() & declared.keys():
+        columns[name] = list(map(dict(enumerate(declared[name])).get, columns[name]))
+    return columns
+
+
+def declared_names(schema: pa.Schema) -> dict[str, list[str]]:
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {column: kind["names"] for column, kind in features.items() if "names" in kind}
 
 
 @contextmanager
-def reading(file: Path) -> Iterator[pq.ParquetFile]:
+def opened(file: Path) -> Iterator[pq.ParquetFile]:
     try:
-        # With a buffer, a huge row group is not read into memory whole.
-        with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
+        # With a buffer, a huge row group is not read into memory whole. Arrow cannot open a path that is not UTF-8.
+        with file.open("rb") as stream, pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as parquet:
             yield parquet
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{file} cannot be read as Parquet ({error}). Download or copy it again.") from None
@@ -111,27 +144,15 @@ def reading(file: Path) -> Iterator[pq.ParquetFile]:
 
 def has_labels(file: Path, label_column: str) -> bool:
     """True also for labels under another usual heading, which `read_labels` reports."""
-    with reading(file) as parquet:
+    with opened(file) as parquet:
         return any(name == label_column or name.lower() in LABEL_COLUMNS for name in parquet.schema_arrow.names)
-
-
-def refuse_test_rows(file: Path) -> None:
-    with reading(file) as parquet:
-        for column in (name for name in parquet.schema_arrow.names if name.lower() == "split"):
-            for value in parquet.read([column])[column].unique().to_pylist():
-                if split_word(str(value)) in TEST_WORDS:
-                    raise UserError(
-                        f"All rows of {file} would be trained on, but some have '{value}' in its column `{column}`. "
-                        "Save each split to its own file, as train.parquet and test.parquet."
-                    )
 
 
 def read_schema(file: Path) -> tuple[str, str, list[str] | None]:
     """The image column, the label column, and the class names if the file declares them."""
-    with reading(file) as parquet:
+    with opened(file) as parquet:
         schema = parquet.schema_arrow
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    declared = {column: kind["names"] for column, kind in features.items() if "names" in kind}
+    declared = declared_names(schema)
     images = [field.name for field in schema if holds_bytes(field.type)]
     labels = [column for name in LABEL_COLUMNS for column in schema.names if column.lower() == name] or list(declared)
     images = [column for column in images if column.lower() in ("image", "img")] or images
@@ -141,12 +162,7 @@ def read_schema(file: Path) -> tuple[str, str, list[str] | None]:
             f"Its columns are: {', '.join(schema.names)}."
         )
     names = declared.get(labels[0])
-    if names is not None:
-        names = [tidy(name) for name in names]
-        # ImageNet has two classes called "crane". They must not become one.
-        counts = Counter(names)
-        names = [f"{name} ({label})" if counts[name] > 1 else name for label, name in enumerate(names)]
-    return images[0], labels[0], names
+    return images[0], labels[0], None if names is None else distinct_names(names)
 
 
 def holds_bytes(kind: pa.DataType) -> bool:
@@ -162,7 +178,7 @@ def read_labels(file: Path, column: str, train_names: list[str] | None) -> list[
         raise UserError(f"{file} has other label columns or class names than the first training file.")
     names = names or train_names
     known = set(names or ())
-    with reading(file) as parquet:
+    with opened(file) as parquet:
         values = parquet.read([column])[column].to_pylist()
 
     def meaning(value: object) -> str | int | None:
@@ -220,7 +236,7 @@ class Rows(Source):
         key, end = self.first_keys[file : file + 2]
         if not wanted[key:end].any():
             return
-        with reading(self.files[file]) as parquet:
+        with opened(self.files[file]) as parquet:
             for batch in parquet.iter_batches(BATCH_ROWS, columns=[self.column], use_threads=False):
                 rows = np.flatnonzero(wanted[key : key + len(batch)])
                 cells = batch[self.column].take(rows)

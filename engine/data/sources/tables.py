@@ -1,0 +1,150 @@
+"""Reading a file that lists images: CSV, JSON lines or Parquet with a header, or plain lines of a path and a label."""
+
+import csv
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...errors import UserError
+from ..text import heading, read_lines, tidy
+from .parquet import read_plain_columns
+from .splits import SPLIT_HEADINGS
+from .walking import has_image_suffix
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+# The headings that a column may have, best first.
+PATH_HEADINGS = (
+    *("path", "filepath", "imagepath", "filename", "file", "image", "filepaths", "imgpath", "img"),
+    *("imagename", "imageid", "imgid", "fname", "idcode", "id"),
+)
+LABEL_HEADINGS = ("label", "class", "classname", "labels", "category", "target", "classid", "labelid", "categoryid")
+TITLE_LINES = 20
+SEPARATORS = " \t,;\"'"
+SUFFIX = re.compile(r"\.\w+(?=[\s,;\"']|$)")
+
+
+@dataclass
+class Table:
+    file: Path
+    lines: list[int]  # the line number of each row
+    paths: list[str]
+    labels: list[str] | None
+    others: dict[str, list[str]] = field(default_factory=dict)  # the other columns, by heading
+    has_header: bool = True
+    problems: list[str] = field(default_factory=list)
+
+    def guess_labels(self) -> None:
+        """Take a column such as `breed` for the labels, if there is no other that could be meant."""
+        names = [name for name in self.others if heading(name) not in SPLIT_HEADINGS]
+        if self.labels is None and len(names) == 1 and self.has_few_values(names[0]):
+            self.labels = class_names(self.others.pop(names[0]))
+
+    def has_few_values(self, column: str) -> bool:
+        return 1 < len(set(self.others[column])) <= len(self.lines) / 2
+
+
+def read_table(file: Path) -> Table:
+    if file.suffix.lower() == ".parquet":
+        columns = read_plain_columns(file)
+        return from_rows(file, list(columns), list(enumerate(map(as_cells, zip(*columns.values(), strict=True)), 1)))
+    lines = read_lines(file)
+    if file.suffix.lower() == ".jsonl":
+        return read_json_lines(file, lines)
+    try:
+        if not (found := find_header(lines)):
+            return read_list(file, lines)
+        start, delimiter, header = found
+        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+        return from_rows(file, header, [(start + reader.line_num, list(map(str.strip, cells))) for cells in reader])
+    except csv.Error as error:
+        raise UserError(f"{file} is not valid CSV: {error}.") from None
+
+
+def find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
+    """Spreadsheets put titles above the header, and separate cells by the custom of their locale."""
+    found = []
+    for number, line in enumerate(lines[:TITLE_LINES], start=1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if position(cells, PATH_HEADINGS) is not None:
+                found.append((number, delimiter, cells))
+    return min(found, key=lambda one: (position(one[2], LABEL_HEADINGS) is None, len(one[2]) == 1), default=None)
+
+
+def position(header: list[str], names: tuple[str, ...]) -> int | None:
+    headings = [heading(cell) for cell in header]
+    return next((headings.index(name) for name in names if name in headings), None)
+
+
+def from_rows(file: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> Table:
+    path, label = position(header, PATH_HEADINGS), position(header, LABEL_HEADINGS)
+    if path is None:
+        raise needs_header(file)
+    header = [name.strip() for name in header]
+    rows = [(line, cells) for line, cells in rows if any(cells) and cells != header]
+    columns = [[cells[column] if column < len(cells) else "" for _, cells in rows] for column in range(len(header))]
+    others = {name: columns[column] for column, name in enumerate(header) if column not in (path, label)}
+    labels = None if label is None else class_names(columns[label])
+    problems = [
+        f"line {line} has more cells than the header; quote a cell that holds the separator"
+        for line, cells in rows
+        if any(cells[len(header) :])
+    ]
+    return Table(file, [line for line, _ in rows], columns[path], labels, others, problems=problems)
+
+
+def needs_header(file: Path) -> UserError:
+    return UserError(f"{file} needs a header row with the columns path, label and, optionally, split.")
+
+
+def class_names(cells: list[str]) -> list[str]:
+    """A spreadsheet or a data frame may have written the label 3 as 3.0."""
+    names = {cell: tidy(cell) for cell in set(cells)}
+    if all(re.fullmatch(r"(-?\d+([.,]0+)?)?", name) for name in names.values()):
+        names = {cell: re.sub(r"[.,]0+$", "", name) for cell, name in names.items()}
+    return [names[cell] for cell in cells]
+
+
+def as_cells(values: tuple[object, ...]) -> list[str]:
+    return ["" if value is None else str(value).strip() for value in values]
+
+
+def read_json_lines(file: Path, lines: list[str]) -> Table:
+    rows = {}
+    for number, line in enumerate(lines, start=1):
+        try:
+            if line.strip():
+                rows[number] = {**json.loads(line)}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError(f"Line {number} of {file} is not a JSON object ({error}). Correct it.") from None
+    header = list(dict.fromkeys(key for row in rows.values() for key in row))
+    table = from_rows(file, header, [(line, as_cells(tuple(map(row.get, header)))) for line, row in rows.items()])
+    if (label := position(header, LABEL_HEADINGS)) is not None:
+        several = (line for line, row in rows.items() if isinstance(row.get(header[label]), list | dict))
+        table.problems += [f"line {line} must give one class, by name or number" for line in several]
+    return table
+
+
+def read_list(file: Path, lines: list[str]) -> Table:
+    """Lines of a path and then, optionally, a label. Either may hold spaces."""
+    stripped = ((number, line.strip().strip(SEPARATORS)) for number, line in enumerate(lines, start=1))
+    rows = [(number, *path_and_label(line)) for number, line in stripped if line and not line.startswith("#")]
+    title = next((row for row, (_, path, _) in enumerate(rows[:TITLE_LINES]) if has_image_suffix(path)), 0)
+    rows = rows[title:]
+    labels = [label for _, _, label in rows]
+    table = Table(file, [line for line, _, _ in rows], [path for _, path, _ in rows], None, has_header=False)
+    if any(labels):
+        table.labels = class_names(labels)
+    if unclear := {
+        label for label in set(table.labels or ()) if re.search(r"[\t,;]|^\d+\s|\s(train|val|test)$", label)
+    }:
+        first = next(row for row, label in enumerate(table.labels or ()) if label in unclear)
+        table.problems.append(f"line {table.lines[first]} has more than a path and a label. {needs_header(file)}")
+    return table
+
+
+def path_and_label(line: str) -> tuple[str, str]:
+    ends = (match.end() for match in SUFFIX.finditer(line) if has_image_suffix(match[0]))
+    end = next(ends, None) or len(re.split(r"[\s,;\"]", line, maxsplit=1)[0])
+    return line[:end], line[end:].strip().strip(SEPARATORS)
