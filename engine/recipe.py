@@ -50,7 +50,7 @@ class Section(BaseModel):
 
 class Data(Section):
     root: Text | Annotated[list[Text], Field(min_length=1)] = "digits"
-    """A folder of shards, images or Parquet files, a CSV manifest, or `digits`, `cifar10`, `cifar100` or `svhn`.
+    """A folder of shards, a data set's folder or file, or a name such as `digits`, `cifar100` or `hf:OWNER/NAME`.
     A list makes each data set one task, in place of `scenario.base`, `increment` and `order`."""
     classes: PositiveInt | str | None = None
     """A named class list, a file of class names, a count, or null for all."""
@@ -64,6 +64,11 @@ class Data(Section):
     """Which level of nested folders names the classes, counted from 1 below the split. Null requires it to be clear."""
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
     """How many bits of 16-bit images hold data. Null goes by the largest value among the training images."""
+    test_split: Text | None = None
+    """Which of the source's labelled splits is scored, such as `test`. Null is a published data set's test split, and
+    otherwise `val` before `test`."""
+    validation: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of each class's training images, and score on them in place of the test split."""
     allow_test_copies: bool = False
     """Accept a given split in which over 5% of the test images are copies of training images."""
     budget_gb: NonNegativeFloat | None = None

@@ -64,7 +64,9 @@ def within(labels: np.ndarray, classes: range) -> np.ndarray:
 
 
 def open_datasets(recipe: Recipe) -> list[Dataset]:
-    reading = recipe.data.model_dump(include={"class_level", "bit_depth", "allow_test_copies"})
+    reading = recipe.data.model_dump(
+        include={"class_level", "bit_depth", "test_split", "validation", "allow_test_copies"}
+    )
     return [open_dataset(root, recipe.data.classes, **reading) for root in recipe.data.roots]
 
 
