@@ -114,8 +114,8 @@ def test_seeds_are_averaged_with_the_samples_deviation(write, capsys, tmp_path):
     bsce, ucir = read_csv(tmp_path / "report" / "report.csv")
     assert (float(bsce["last_std"]), bsce["seeds"], ucir["last_std"]) == (pytest.approx(13**0.5), "0 1 2", "")
     assert [run["last"] for run in read_csv(tmp_path / "report" / "runs.csv")] == ["60.0", "62.0", "67.0", "60.0"]
-    assert "63.00 ± 3.61 |" in (tmp_path / "report" / "report.md").read_text()
-    assert r"63.00 $\pm$ 3.61 \\" in (tmp_path / "report" / "report.tex").read_text()
+    assert "**63.00 ± 3.61** |" in (tmp_path / "report" / "report.md").read_text()
+    assert r"\textbf{63.00} {\scriptsize $\pm$ 3.61} \\" in (tmp_path / "report" / "report.tex").read_text()
 
 
 def test_the_data_counts_by_its_fingerprint_and_keys_of_speed_do_not_count(write):

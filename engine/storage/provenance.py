@@ -15,6 +15,8 @@ class Data(TypedDict, total=False):
     fingerprint_v1: str  # of a sample of them. Runs of Onward 0.1.0 have only that, under the name `fingerprint`
     transfer: dict[str, str]  # the fingerprint of each of `evaluation.transfer`
     weights: str | None  # the digest of the weights that the run started from
+    scored_on: str  # "test", or "validation" for images that were held out of training
+    test_split: dict[str, Any]  # its `name`, or that Onward has `made` it
     kind: str
     images: dict[str, int]
     each: list["Data"]  # in a sequence of data sets

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ...storage.provenance import Data, data_differences, fingerprint_v1, images_of
 from .runs import Keys, Run, as_typed
+from .splits import split_choice
 
 
 class Spread(NamedTuple):
@@ -42,7 +43,8 @@ class Group:
     @property
     def scenario(self) -> str:
         """Equal for groups that face the same tasks."""
-        return repr([self.data, sorted(item for item in self.keys.items() if item[0].startswith("scenario."))])
+        keys = sorted(item for item in self.keys.items() if item[0].startswith("scenario."))
+        return repr([self.data, type(self.first.root), split_choice(self.first), keys])
 
     @cached_property
     def figures(self) -> dict[str, Spread]:

@@ -6,8 +6,11 @@ from typing import TypeVar
 
 from .groups import Group
 from .runs import as_typed
+from .splits import split_choice
 
 T = TypeVar("T")
+
+TASK_SIZES = "scenario.base", "scenario.increment"
 
 
 def partition(items: Iterable[T], by: Callable[[T], Hashable]) -> list[list[T]]:
@@ -23,14 +26,19 @@ def method_name(group: Group) -> str:
 
 
 def data_names(groups: list[Group]) -> dict[Group, str]:
-    """By `data.root`, and by fingerprint where one path has held different data."""
+    """By `data.root`. Where one path stands for different data, also by the split, and then by the fingerprint."""
     names: dict[Group, str] = {}
     for same_data in partition(groups, lambda group: (group.data, type(group.first.root))):
         names |= dict.fromkeys(same_data, min(as_typed(group.first.root) for group in same_data))
-    for same_name in partition(groups, names.get):
-        if len({group.data for group in same_name}) > 1:
-            names |= {g: f"{names[g]} ({'+'.join(part[:6] for part in g.data.split('+'))})" for g in same_name}
+    for mark in (lambda group: split_choice(group.first)), short_fingerprint:
+        for same_name in partition(groups, names.get):
+            if len(set(map(mark, same_name))) > 1:
+                names |= {group: f"{names[group]} ({mark(group)})" for group in same_name if mark(group)}
     return names
+
+
+def short_fingerprint(group: Group) -> str:
+    return "+".join(part[:6] for part in group.data.split("+"))
 
 
 def varying_keys(groups: list[Group]) -> list[str]:
@@ -72,3 +80,28 @@ def label_groups(groups: list[Group]) -> dict[Group, str]:
             for group, variant in differences(variants, other_keys, names).items():
                 words[group] += variant
     return {group: " ".join(words[group]) for group in groups}
+
+
+def variant_names(groups: list[Group]) -> dict[Group, str]:
+    """The same in every setting: the method, and the keys in which its variants differ within any one setting."""
+    names, labels = short_names(groups), {}
+    for variants in partition(groups, method_name):
+        within = {key for same in partition(variants, lambda group: group.scenario) for key in varying_keys(same)}
+        keys = [key for key in varying_keys(variants) if key in within]
+        for group, words in differences(variants, keys, names).items():
+            labels[group] = " ".join([method_name(group), *words])
+    return labels
+
+
+def setting_names(groups: list[Group]) -> dict[Group, str]:
+    """As papers write them: B50 Inc10 is 50 classes and then 10 at a time, and B0 has no larger first task."""
+    data, names = data_names(groups), short_names(groups)
+    on_each_data, labels = partition(groups, data.get), {}
+    for same_data in on_each_data:
+        keys = [key for key in varying_keys(same_data) if key.startswith("scenario.") and key not in TASK_SIZES]
+        for group, words in differences(same_data, keys, names).items():
+            sizes = "B{} Inc{}".format(*(group.keys.get(key, 0) for key in TASK_SIZES))
+            is_sequence = isinstance(group.first.root, list)
+            has_name = len(on_each_data) > 1 or is_sequence
+            labels[group] = " ".join([data[group]] * has_name + [sizes] * (not is_sequence) + words)
+    return labels

@@ -20,6 +20,7 @@ from .text import printable
 
 Keys = dict[str, Any]
 
+SUMMARY_FIGURES = "aia", "last", "aa_old", "aa_new", "forgetting", "average_forgetting", "bwt", "fwt"
 NEEDED_KEYS: Keys = {
     "seed": int,
     "data.root": str | list,
@@ -43,7 +44,7 @@ class Run:
     def figures(self) -> dict[str, float]:
         summary, last = self.summary, self.analyses["tasks"][-1]
         found: dict[str, Any] = {
-            **{name: summary.get(name) for name in ("aia", "last", "aa_old", "aa_new", "forgetting")},
+            **{name: summary.get(name) for name in SUMMARY_FIGURES},
             "nme_aia": summary.get("nme", {}).get("aia"),
             "nme_last": summary.get("nme", {}).get("last"),
             "best_knn_last": summary.get("best_knn", {}).get("last"),
