@@ -1,7 +1,7 @@
 import logging
+import socket
 
 import pytest
-import torchvision
 from data_helpers import write_folder
 
 from onward.data import convert
@@ -9,12 +9,14 @@ from onward.data import convert
 
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch, tmp_path):
-    def refuse(*_, **__):
-        pytest.fail("a test tried to download")
+    def look_up_local(host, *args, look_up=socket.getaddrinfo, **kwargs):
+        if host != "127.0.0.1":
+            pytest.fail(f"a test tried to download from {host}")
+        return look_up(host, *args, **kwargs)
 
+    monkeypatch.setattr(socket, "getaddrinfo", look_up_local)
+    monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setenv("ONWARD_DATA", str(tmp_path / "downloads"))
-    monkeypatch.setattr(torchvision.datasets.cifar, "download_and_extract_archive", refuse)
-    monkeypatch.setattr(torchvision.datasets.svhn, "download_url", refuse)
 
 
 @pytest.fixture(autouse=True)

@@ -3,14 +3,16 @@
 import hashlib
 import json
 import logging
+import shutil
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from data_helpers import photo, save
 from safetensors.torch import load_file
 
 import onward
-from onward.data import convert
+from onward.data import convert, open_dataset
 from onward.errors import UserError
 from onward.training import feed
 
@@ -83,3 +85,35 @@ def test_a_bad_image_of_the_last_task_stops_the_run_before_the_first(photos, run
     with pytest.raises(UserError, match=r"train/3/3\.png"):
         run("spoiled", photos)
     assert "Keeping" not in caplog.text
+
+
+def summary_of(root, out, *overrides):
+    return onward.train("digits", [*SMALL, "train.epochs=1", f"data.root={root}", f"out={out}", *overrides])
+
+
+def test_a_run_on_validation_images_says_so_and_reads_no_test_image(photos, tmp_path):
+    for number, path in enumerate(photos.glob("val/*/*.png")):
+        path.write_text(f"not an image {number}")
+    data = summary_of(photos, tmp_path / "run", "data.validation=0.3")["provenance"]["data"]
+    assert (data["scored_on"], data["images"]) == ("validation", {"train": 28, "test": 12})
+    predictions = pq.read_table(tmp_path / "run/predictions.parquet")
+    assert predictions["task"].to_pylist().count(2) == 12
+
+
+def test_a_recipe_chooses_a_test_split_of_one_image_a_class(photos, tmp_path):
+    for label in range(4):
+        save(photos / f"test/{label}/0.png", photo(100 + label, 20, 20))
+    data = summary_of(photos, tmp_path / "run", "data.test_split=test")["provenance"]["data"]
+    assert (data["scored_on"], data["test_split"]["name"], data["images"]["test"]) == ("test", "test", 4)
+
+
+def test_a_run_folder_that_is_moved_into_the_data_is_not_data(photos, tmp_path):
+    def fingerprints():
+        return [open_dataset(root).provenance["fingerprint"] for root in (photos, photos / "train")]
+
+    before = fingerprints()
+    summary_of(photos, tmp_path / "run")
+    save(tmp_path / "run/views.png", photo(0, 20, 20))
+    for place in "run", "test_run", "runs/first", "train/run", "train/runs/first", "val/0/run":
+        shutil.copytree(tmp_path / "run", photos / place)
+        assert fingerprints() == before, place

@@ -13,7 +13,17 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from data_helpers import assert_standard, contents, images_of, photo, picture, samples, save
+from data_helpers import (
+    assert_standard,
+    contents,
+    images_of,
+    photo,
+    picture,
+    samples,
+    save,
+    write_folder,
+    write_parquet,
+)
 from filelock import FileLock
 
 from onward.data import convert, open_dataset, parallel
@@ -265,3 +275,56 @@ def test_a_worker_that_dies_is_an_error_and_not_a_hang(tmp_path):
     with pytest.raises(RuntimeError, match="worker"):
         convert(Crashing((array, label) for label, _, array in samples("train")), tmp_path / "shards")
     assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_gives_one_message_and_leaves_nothing(folder, tmp_path):
+    script = """
+import os, pathlib, signal, sys, time
+from onward.data import parallel
+from onward.data.shards import writing
+from onward.tools.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
+parallel.cores, parallel.PROBE_SECONDS, parallel.CHUNK_SECONDS = lambda: 2, 1e-9, 1e-9
+parent, encode = os.getpid(), writing.encode
+def slow(*arguments):
+    if os.getpid() != parent:
+        pathlib.Path("writing").touch()
+        time.sleep(600)
+    return encode(*arguments)
+writing.encode = slow
+main(sys.argv[1:])
+"""
+    command = [sys.executable, "-c", script, "convert", folder, "out/shards"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        while not (tmp_path / "writing").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        time.sleep(0.5)  # until the other worker has started too
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        said = process.communicate()[1]
+    assert process.returncode == 130
+    assert "interrupted" in said
+    assert "Traceback" not in said
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_accents_in_an_ascii_locale(tmp_path, clean_shards):
+    names = ["abeille mâle", "bourdon", "crème"]
+    root = write_folder(tmp_path / "données", classes=names, name="é{}.png")
+    rows = [f"{path.relative_to(root)},{path.parent.name}" for path in root.glob("*/*/*.png")]
+    (root / "liste é.csv").write_text("\n".join(["path,label", *rows]), encoding="utf-8")
+    for split in "train", "val":
+        write_parquet(tmp_path / f"colonnes é/{split}.parquet", samples(split), names)
+    sources = ["données", "données/liste é.csv", "colonnes é"]
+    script = """
+import sys
+from onward.tools.cli import main
+assert sys.getfilesystemencoding() == "ascii"
+for number, source in enumerate(sys.argv[2:]):
+    main(["convert", source, f"{sys.argv[1]}/{number}"])
+"""
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run([sys.executable, "-c", script, "prêt", *sources], cwd=tmp_path, env=environment, check=True)
+    for number in range(len(sources)):
+        assert open_dataset(tmp_path / f"prêt/{number}").class_names == names
+        assert contents(tmp_path / f"prêt/{number}", "*.beton") == contents(clean_shards, "*.beton")

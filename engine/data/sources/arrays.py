@@ -16,7 +16,7 @@ from ..dataset import Listing, Reading, digest
 from ..decoding import Scan, Source, SourceSplit, scan_array
 from ..text import bullets, tidy
 from .labelled import list_labelled
-from .splits import TRAIN, refuse_split_flags, split_of, splits_in_columns
+from .splits import TRAIN, split_of, splits_in_columns
 
 CHANNELS = (1, 3, 4)
 LABEL_NAMES = ("label", "target", "class", "y")
@@ -56,8 +56,9 @@ def list_npz(files: list[Path], reading: Reading) -> Listing[SourceSplit]:
     groups: dict[tuple[Path, str], dict[str, np.ndarray]] = defaultdict(dict)
     for file in files:
         for name, array in load(file).items():
-            groups[file, split_of(name) or (len(files) > 1 and split_of(file.stem)) or ""][name] = array
-    images, labels, splits = {}, list[str | None](), list[str]()
+            split = split_of(name.strip("xyXY")) or (len(files) > 1 and split_of(file.stem)) or ""
+            groups[file, split][name] = array
+    images, labels, splits, used = {}, list[str | None](), list[str](), {""}
     for (file, split), arrays in groups.items():
         if not (names := [name for name, array in arrays.items() if array.ndim >= 3]):
             continue
@@ -67,18 +68,16 @@ def list_npz(files: list[Path], reading: Reading) -> Listing[SourceSplit]:
         if len(names) > 1 or len(chosen) > 1 or (split or TRAIN) in splits:
             raise unclear(files, groups)
         count = len(arrays[names[0]])
+        used.add(split)
         images[f"{tidy(file.name)} {names[0]}"] = as_images(file, names[0], arrays[names[0]])
         found = as_labels(file, chosen[0], others.pop(chosen[0])) if chosen else [None] * count
         columns = {name: array.tolist() for name, array in others.items() if array.ndim == 1}
         labels += found
         splits += splits_in_columns(file, columns, found) or [split or TRAIN] * count
-    if not any(labels):
+    # An array such as `test_indices` or `is_train` gives a split that would otherwise be ignored.
+    is_split_unread = set(splits) == {TRAIN} and any(split not in used for _, split in groups)
+    if not any(labels) or is_split_unread:
         raise unclear(files, groups)
-    if set(splits) == {TRAIN}:
-        for (file, _), arrays in groups.items():
-            refuse_split_flags(
-                file, {name: a.tolist() for name, a in arrays.items() if a.dtype == bool and a.ndim == 1}
-            )
     return list_labelled(Arrays(images), labels, splits, reading, {"kind": "npz"})
 
 

@@ -33,6 +33,7 @@ class FolderReading:
     records: list[Record] = field(default_factory=list)
     class_names: list[str] = field(default_factory=list)
     level: int = 1
+    label_file: Path | None = None  # of a flat test folder
     notes: list[str] = field(default_factory=list)
 
 
@@ -69,6 +70,7 @@ def read_folders(root: Path, reading: Reading, ignored: list[str]) -> FolderRead
         classes = label_flat_folder(test_folder, images_below(test_folder, ignored), sorted(names))
         found.records += [Record(path, name, test_folder.name) for name, paths in classes.items() for path in paths]
         names |= classes.keys()
+        found.label_file = find_label_file(test_folder)
     found.class_names = sorted(names)
     loose = [path for path, nest, _ in rows if len(nest) < level]
     if loose := loose + [entry.path for base in bases.values() for entry in entries(base, is_image_file)]:

@@ -99,10 +99,14 @@ def joined(manifests: Sequence[Manifest]) -> list[Record]:
     return records
 
 
-def list_manifests(root: Path, manifests: Sequence[Manifest], reading: Reading) -> Listing[SourceSplit]:
+def require_sound(manifests: Sequence[Manifest]) -> None:
     for manifest in manifests:
         if manifest.problems:
             raise UserError(f"Correct these rows of {manifest.table.file}:{bullets(manifest.problems)}")
+
+
+def list_manifests(root: Path, manifests: Sequence[Manifest], reading: Reading) -> Listing[SourceSplit]:
+    require_sound(manifests)
     records = sorted(joined(manifests), key=lambda record: tidy(record.path))  # sorting a sheet must change nothing
     class_names = None
     if not any(manifest.table.has_header for manifest in manifests):

@@ -1,25 +1,62 @@
-"""Well-known data sets as they unpack. Each is a row of `LAYOUTS`: the files that give it away, and its reader.
+"""Well-known data sets as they unpack. Each is a row of `LAYOUTS`: the files that give it away, and its reader."""
 
-torchvision's readers insist on their own folder names and on checksums, so they cannot open a renamed or trimmed copy.
-"""
-
-import json
+import re
+import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...errors import UserError, described
 from ..dataset import Listing, Reading
 from ..decoding import SourceSplit
 from ..text import read_lines, tidy
 from .files import Record, list_files
-from .labelled import distinct_names
-from .splits import TRAIN
-from .walking import images_below, subfolders, undoubled
+from .splits import TRAIN, choose_test
+from .walking import images_below, subfolders
 
 # The class names in label order, and the images.
 Contents = tuple[list[str], list[Record]]
 CORE50_TEST_SESSIONS = ("s3", "s7", "s10")
+
+
+def first(root: Path, *places: str) -> Path:
+    for place in places:
+        if (root / place).exists():
+            return root / place
+    raise FileNotFoundError(f"there is no {' or '.join(places)}")
+
+
+@dataclass(frozen=True)
+class Torchvision:
+    """One of torchvision's readers. They insist on their own folder names, so they are shown a folder of links."""
+
+    kind: str  # the class in torchvision.datasets
+    links: dict[str, tuple[str, ...]]  # each path that it reads, and where downloads have that
+    splits: dict[str, tuple[str, str]]  # by test split, the default first: its names for the training and test images
+
+    def __call__(self, root: Path, reading: Reading) -> Contents:
+        from torchvision import datasets
+
+        # Its checksums would refuse a copy that was trimmed, or saved again with other line ends.
+        reader = type(self.kind, (getattr(datasets, self.kind),), {"_check_integrity": lambda *_: True})
+        test = str(choose_test(self.splits, reading.test_split or next(iter(self.splits))))
+        with tempfile.TemporaryDirectory() as scratch:
+            targets = {f"{scratch}/{link}": first(root, *places) for link, places in self.links.items()}
+            for link, target in targets.items():
+                Path(link).parent.mkdir(parents=True, exist_ok=True)
+                Path(link).symlink_to(target.absolute())
+            parts = [reader(scratch, split, loader=str) for split in self.splits[test]]
+        labels = getattr(parts[0], "class_to_idx", None) or {name: n for n, name in enumerate(parts[0].classes)}
+        names = {label: re.sub(r"^/\w/", "", tidy(name)) for name, label in labels.items()}  # Places365's `/a/abbey`
+        linked = re.compile("|".join(map(re.escape, targets)))
+        records = [
+            Record(linked.sub(lambda link: str(targets[link[0]]), path), names[label], split)
+            for split, part in zip((TRAIN, test), parts, strict=True)
+            for path, label in part
+        ]
+        listed = {record.label for record in records}
+        return [name for _, name in sorted(names.items()) if name in listed], records
 
 
 def lines(file: Path) -> list[str]:
@@ -29,18 +66,6 @@ def lines(file: Path) -> list[str]:
 def pairs(file: Path) -> dict[str, str]:
     """Lines of a word, a space and the rest."""
     return dict(line.split(maxsplit=1) for line in lines(file))
-
-
-def matlab(file: Path) -> dict[str, Any]:
-    from scipy.io import loadmat
-
-    with file.open("rb") as opened:
-        return loadmat(opened, squeeze_me=True)
-
-
-def first(root: Path, *places: str) -> Path:
-    """The first of these that exists. A missing file is reported under the first name."""
-    return next((root / place for place in places if (root / place).exists()), root / places[0])
 
 
 def cub(root: Path, _: Reading) -> Contents:
@@ -53,18 +78,8 @@ def cub(root: Path, _: Reading) -> Contents:
     return [names[number] for number in sorted(names, key=int)], records
 
 
-def food(root: Path, _: Reading) -> Contents:
-    listed = {split: json.loads((root / f"meta/{split}.json").read_bytes()) for split in (TRAIN, "test")}
-    records = [
-        Record(f"{root}/images/{path}.jpg", name, split)
-        for split, classes in listed.items()
-        for name, paths in classes.items()
-        for path in paths
-    ]
-    return sorted(listed[TRAIN]), records
-
-
 def pets(root: Path, _: Reading) -> Contents:
+    """torchvision's reader gives decoded images, and no paths."""
     names, records = dict[int, str](), []
     for split, file in (TRAIN, "trainval.txt"), ("test", "test.txt"):
         for image, number, *_species_and_breed in map(str.split, lines(root / "annotations" / file)):
@@ -73,72 +88,11 @@ def pets(root: Path, _: Reading) -> Contents:
     return [names[number] for number in sorted(names)], records
 
 
-def flowers(root: Path, _: Reading) -> Contents:
-    labels, ids = matlab(root / "imagelabels.mat")["labels"].astype(int).tolist(), matlab(root / "setid.mat")
-    folder = first(root, "jpg", "102flowers/jpg")
-    records = [
-        Record(f"{folder}/image_{image:05}.jpg", str(labels[image - 1]), split)
-        for split, key in {TRAIN: "trnid", "val": "valid", "test": "tstid"}.items()
-        for image in ids[key].astype(int).tolist()
-    ]
-    return [str(label) for label in sorted(set(labels))], records
-
-
-def cars(root: Path, _: Reading) -> Contents:
-    devkit = first(root, "devkit", "car_devkit/devkit")
-    names = distinct_names(matlab(devkit / "cars_meta.mat")["class_names"].tolist())
-    name_of, test = dict(enumerate(names, start=1)), "cars_test_annos_withlabels.mat"
-    records = []
-    for split, file in (TRAIN, devkit / "cars_train_annos.mat"), ("test", first(root, test, str(devkit / test))):
-        folder = undoubled(root / f"cars_{split}")
-        rows = matlab(file)["annotations"]
-        records += [Record(f"{folder}/{row['fname']}", name_of[int(row["class"])], split) for row in rows]
-    return names, records
-
-
-def aircraft(root: Path, reading: Reading) -> Contents:
-    root = root / "data" if (root / "data/variants.txt").exists() else root
-    # Its own protocol trains on the validation images too when it scores the test split.
-    is_final = (reading.test_split or "").lower() == "test" or not (root / "images_variant_val.txt").exists()
-    files = {TRAIN: "trainval", "test": "test"} if is_final else {TRAIN: "train", "val": "val", "test": "test"}
-    records = [
-        Record(f"{root}/images/{image}.jpg", name, split)
-        for split, file in files.items()
-        for image, name in pairs(root / f"images_variant_{file}.txt").items()
-    ]
-    return lines(root / "variants.txt"), records
-
-
-def textures(root: Path, _: Reading) -> Contents:
-    """The first of its ten partitions."""
-    records = [
-        Record(f"{root}/images/{path}", path.partition("/")[0], split)
-        for split in (TRAIN, "val", "test")
-        for path in lines(root / f"labels/{split}1.txt")
-    ]
-    return sorted({str(record.label) for record in records}), records
-
-
 def caltech(root: Path, _: Reading) -> Contents:
     """It has no split of its own, and its clutter is not one of the 101 classes."""
     root = first(root, "101_ObjectCategories", ".")
     classes = {tidy(folder.name): folder for folder in subfolders(root) if folder.name != "BACKGROUND_Google"}
     return sorted(classes), [Record(path, name, TRAIN) for name in classes for path in images_below(classes[name], [])]
-
-
-def places(root: Path, _: Reading) -> Contents:
-    listed = pairs(root / "categories_places365.txt")
-    names = {number: category.split("/", 2)[-1] for category, number in listed.items()}  # less the `/a/` in front
-    folders = {
-        "train_standard": first(root, "data_256", "data_256_standard", "data_large", "data_large_standard"),
-        "val": first(root, "val_256", "val_large"),
-    }
-    records = [
-        Record(f"{folder}/{path.lstrip('/')}", names[number], file.partition("_")[0])
-        for file, folder in folders.items()
-        for path, number in pairs(root / f"places365_{file}.txt").items()
-    ]
-    return [names[number] for number in sorted(names, key=int)], records
 
 
 def core50(root: Path, _: Reading) -> Contents:
@@ -149,6 +103,45 @@ def core50(root: Path, _: Reading) -> Contents:
         for path in images_below(thing, [])
     ]
     return sorted({str(record.label) for record in records}, key=lambda name: int(name[1:])), records
+
+
+TWO_SPLITS = {"test": ("train", "test")}
+THREE_SPLITS = {**TWO_SPLITS, "val": ("train", "val")}
+CARS_TEST = "cars_test_annos_withlabels.mat"
+
+food = Torchvision("Food101", {"food-101/meta": ("meta",), "food-101/images": ("images",)}, TWO_SPLITS)
+textures = Torchvision("DTD", {"dtd/dtd/labels": ("labels",), "dtd/dtd/images": ("images",)}, THREE_SPLITS)
+aircraft = Torchvision(
+    "FGVCAircraft", {"fgvc-aircraft-2013b/data": ("data", ".")}, {**THREE_SPLITS, "test": ("trainval", "test")}
+)
+flowers = Torchvision(
+    "Flowers102",
+    {
+        "flowers-102/jpg": ("jpg", "102flowers/jpg"),
+        "flowers-102/imagelabels.mat": ("imagelabels.mat",),
+        "flowers-102/setid.mat": ("setid.mat",),
+    },
+    THREE_SPLITS,
+)
+cars = Torchvision(
+    "StanfordCars",
+    {
+        "stanford_cars/devkit": ("devkit", "car_devkit/devkit"),
+        "stanford_cars/cars_train": ("cars_train/cars_train", "cars_train"),
+        "stanford_cars/cars_test": ("cars_test/cars_test", "cars_test"),
+        f"stanford_cars/{CARS_TEST}": (CARS_TEST, f"devkit/{CARS_TEST}", f"car_devkit/devkit/{CARS_TEST}"),
+    },
+    TWO_SPLITS,
+)
+places = Torchvision(
+    "Places365",
+    {
+        "data_large_standard": ("data_256", "data_256_standard", "data_large", "data_large_standard"),
+        "val_large": ("val_256", "val_large"),
+        **{name: (name,) for name in ("categories_places365.txt", "places365_train_standard.txt", "places365_val.txt")},
+    },
+    {"val": ("train-standard", "val")},
+)
 
 
 class Layout(NamedTuple):
@@ -171,14 +164,15 @@ LAYOUTS = (
 )
 
 
-def list_published(root: Path, reading: Reading) -> Listing[SourceSplit] | None:
-    layout = next((one for one in LAYOUTS if any(any(root.glob(marker)) for marker in one.markers)), None)
-    if layout is None or (root / TRAIN).is_dir():  # its owner has sorted the images into splits since
+def layout_of(root: Path) -> Layout | None:
+    if (root / TRAIN).is_dir():  # its owner has sorted the images into splits since
         return None
+    return next((layout for layout in LAYOUTS if any(any(root.glob(marker)) for marker in layout.markers)), None)
+
+
+def list_published(root: Path, layout: Layout, reading: Reading) -> Listing[SourceSplit]:
     try:
         names, records = layout.read(root, reading)
-        if unknown := {record.label for record in records} - set(names):
-            raise KeyError(unknown.pop())
     except UserError:
         raise
     except Exception as error:  # a missing file, or whatever a parser makes of a damaged one

@@ -18,6 +18,7 @@ logger = logging.getLogger("onward")
 TRAIN = "train"
 SYNONYMS = {"valid": "val", "validation": "val", "testing": "test"}
 SPLIT_HEADINGS = ("split", "set", "subset", "partition")
+FEW_SPLITS = 4
 
 
 def split_of(name: str) -> str | None:
@@ -117,7 +118,9 @@ def splits_in_columns(
         sides = {split == TRAIN for split in marks.values() if split}
         is_mostly_marks = 2 * splits.count(None) <= sum(bool(texts[cell]) for cell in cells) or len(texts) == 2
         is_split = (len(sides) == 2 or is_mostly_marks) and divides_a_class(splits, labels)
-        if is_split or (is_named and (sides or (heading(name) == "split" and len(texts) > 1))):
+        # Under a heading such as `subset`, even 0 and 1 may be splits, unless they only group the classes.
+        is_code = is_named and 1 < len(texts) <= FEW_SPLITS and len({*zip(labels, cells, strict=True)}) > len({*labels})
+        if is_split or is_code or (is_named and sides) or (heading(name) == "split" and len(texts) > 1):
             if None in splits:
                 raise UserError(
                     f"The column `{name}` of {file} gives each row's split, but has the value "
@@ -133,7 +136,7 @@ def splits_in_columns(
 def refuse_split_flags(file: Path, columns: Mapping[str, Sequence[object]]) -> None:
     """A yes-or-no column such as `is_valid` may give the split, or may mean something else."""
     for name, cells in columns.items():
-        if split_word(name) and len(set(cells)) == 2:
+        if split_word(name) and 1 < len(set(cells)) <= 3:
             raise UserError(
                 f"The column '{name}' of {file} seems to give each row's split. Call it `split`, with the values "
                 "train and test, or remove it."
@@ -166,10 +169,10 @@ def require_whole_series(files: list[Path]) -> None:
     else:
         numbered = defaultdict(list)
         for file in files:
-            if match := re.fullmatch(r"(\D*)(\d+)", file.stem):
+            if match := re.fullmatch(r"(\D*|.*[^\W\d_][-_])(\d+)", file.stem):
                 numbered[match[1], file.parent].append(match[2])
-        # `train2019` and `train2021` are not parts of a series, but `0002` is.
-        parts = [digits for digits in numbered.values() if min(digits)[0] == "0" or "1" in digits]
+        # `train2019` and `train2021` are not parts of a series, nor is a lone `train_224`, but a lone `0002` is.
+        parts = [one for one in numbered.values() if min(one)[0] == "0" or (one[1:] and min(map(len, one)) < 4)]
         is_whole = all(counts_up(sorted(map(int, digits))) for digits in parts)
     if not is_whole:
         raise UserError(

@@ -1,4 +1,4 @@
-"""Reading a file that lists images: CSV, JSON lines or Parquet with a header, or plain lines of a path and a label."""
+"""Reading a file that lists images: CSV, JSON or Parquet with headings, or plain lines of a path and a label."""
 
 import csv
 import json
@@ -12,14 +12,15 @@ from .parquet import read_plain_columns
 from .splits import SPLIT_HEADINGS
 from .walking import has_image_suffix
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json")
 # The headings that a column may have, best first.
 PATH_HEADINGS = (
     *("path", "filepath", "imagepath", "filename", "file", "image", "filepaths", "imgpath", "img"),
-    *("imagename", "imageid", "imgid", "fname", "idcode", "id"),
+    *("imagefile", "photo", "picture", "imagename", "imgname", "imageid", "imgid", "fname", "idcode", "id"),
 )
 LABEL_HEADINGS = ("label", "class", "classname", "labels", "category", "target", "classid", "labelid", "categoryid")
 TITLE_LINES = 20
+DELIMITERS = ",;\t|"
 SEPARATORS = " \t,;\"'"
 SUFFIX = re.compile(r"\.\w+(?=[\s,;\"']|$)")
 
@@ -49,10 +50,10 @@ def read_table(file: Path) -> Table:
         columns = read_plain_columns(file)
         return from_rows(file, list(columns), list(enumerate(map(as_cells, zip(*columns.values(), strict=True)), 1)))
     lines = read_lines(file)
-    if file.suffix.lower() == ".jsonl":
-        return read_json_lines(file, lines)
+    if file.suffix.lower() in (".jsonl", ".json"):
+        return from_objects(file, json_rows(file, lines))
     try:
-        if not (found := find_header(lines)):
+        if not (found := find_header(lines) or find_header_above_images(lines)):
             return read_list(file, lines)
         start, delimiter, header = found
         reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
@@ -65,11 +66,25 @@ def find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     """Spreadsheets put titles above the header, and separate cells by the custom of their locale."""
     found = []
     for number, line in enumerate(lines[:TITLE_LINES], start=1):
-        for delimiter in ",;\t|":
+        for delimiter in DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             if position(cells, PATH_HEADINGS) is not None:
                 found.append((number, delimiter, cells))
     return min(found, key=lambda one: (position(one[2], LABEL_HEADINGS) is None, len(one[2]) == 1), default=None)
+
+
+def find_header_above_images(lines: list[str]) -> tuple[int, str, list[str]] | None:
+    """For headings of the user's own, such as `species,photo`."""
+    for delimiter in DELIMITERS:
+        rows = list(csv.reader(lines[: TITLE_LINES + 1], delimiter=delimiter, skipinitialspace=True))
+        first = next((number for number, cells in enumerate(rows) if image_column(cells) is not None), 0)
+        if first and len(header := rows[first - 1]) == len(rows[first]) > 1 and all(header[1:]):
+            return first, delimiter, header
+    return None
+
+
+def image_column(cells: list[str]) -> int | None:
+    return next((column for column, cell in enumerate(cells) if has_image_suffix(cell.strip())), None)
 
 
 def position(header: list[str], names: tuple[str, ...]) -> int | None:
@@ -79,6 +94,8 @@ def position(header: list[str], names: tuple[str, ...]) -> int | None:
 
 def from_rows(file: Path, header: list[str], rows: list[tuple[int, list[str]]]) -> Table:
     path, label = position(header, PATH_HEADINGS), position(header, LABEL_HEADINGS)
+    if path is None and rows:
+        path = image_column(rows[0][1][: len(header)])
     if path is None:
         raise needs_header(file)
     header = [name.strip() for name in header]
@@ -110,7 +127,16 @@ def as_cells(values: tuple[object, ...]) -> list[str]:
     return ["" if value is None else str(value).strip() for value in values]
 
 
-def read_json_lines(file: Path, lines: list[str]) -> Table:
+def json_rows(file: Path, lines: list[str]) -> dict[int, dict[str, object]]:
+    """By line. A `.json` file holds a list of rows, or one object from each path to its label."""
+    if file.suffix.lower() == ".json":
+        try:
+            whole = json.loads("".join(lines))
+            if isinstance(whole, dict):
+                whole = [{"path": path, "label": label} for path, label in whole.items()]
+            return {number: {**row} for number, row in enumerate(whole, start=1)}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError(f"{file} is not a JSON list of rows with a path and a label ({error}).") from None
     rows = {}
     for number, line in enumerate(lines, start=1):
         try:
@@ -118,6 +144,10 @@ def read_json_lines(file: Path, lines: list[str]) -> Table:
                 rows[number] = {**json.loads(line)}
         except (ValueError, TypeError, RecursionError) as error:
             raise UserError(f"Line {number} of {file} is not a JSON object ({error}). Correct it.") from None
+    return rows
+
+
+def from_objects(file: Path, rows: dict[int, dict[str, object]]) -> Table:
     header = list(dict.fromkeys(key for row in rows.values() for key in row))
     table = from_rows(file, header, [(line, as_cells(tuple(map(row.get, header)))) for line, row in rows.items()])
     if (label := position(header, LABEL_HEADINGS)) is not None:
