@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from importlib.util import find_spec
 
 import launching
@@ -11,6 +12,7 @@ import pytest
 import tiny
 from onward.errors import UserError
 from onward.runtime.signals import Stopped
+from onward.storage import trackers
 from onward.storage.trackers import TRACKERS, TensorBoard
 
 NAME, SHORT = "c100_finetune", {"scenario.tasks": 2, "train.epochs": 2}
@@ -31,7 +33,9 @@ def in_tensorboard(out):
 
 
 def track_a_run_that_repeats_an_epoch(root, folder):
-    os.environ.update(OFFLINE, MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_TRACKING_URI=(folder / "mlruns").as_uri())
+    os.environ.update(OFFLINE)
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    os.chdir(folder)  # where MLflow's default store goes
     os.environ.update({f"WANDB_{kind}_DIR": str(folder) for kind in ("CACHE", "CONFIG", "DATA")})
     import mlflow
     import wandb
@@ -79,6 +83,27 @@ def test_tracker_that_comes_late_or_fails_once_catches_up(train, tmp_path, monke
     monkeypatch.setattr(TensorBoard, "send", fail_once)
     train(NAME, SHORT | {"trackers": ["tensorboard"]})
     assert in_tensorboard(tmp_path / "run") == expected(tmp_path / "run")
+
+
+def test_tracker_that_hangs_does_not_hold_up_training(train, tmp_path, monkeypatch):
+    pytest.importorskip("tensorboard")
+    answer, warnings = threading.Event(), []
+    monkeypatch.setattr(TensorBoard, "send", lambda *_: answer.wait())
+    monkeypatch.setattr(trackers, "FINISH_S", 0)
+    monkeypatch.setattr(trackers.log, "warning", lambda text, *values: warnings.append(text % values))
+    try:
+        assert train(NAME, SHORT | {"trackers": ["tensorboard"]})["finished"]
+        assert warnings == ["tensorboard has missed 6 point(s). The run folder has them all."]
+    finally:
+        answer.set()
+
+
+def test_tracker_that_never_starts_is_named(train, monkeypatch):
+    pytest.importorskip("tensorboard")
+    monkeypatch.setattr(trackers.Courier, "run", lambda _: None)
+    monkeypatch.setattr(trackers, "START_S", 0)
+    with pytest.raises(UserError, match="tensorboard did not start: it gave no answer"):
+        train(NAME, SHORT | {"trackers": ["tensorboard"]})
 
 
 def test_missing_library_is_named_before_anything_is_written(train, tmp_path, monkeypatch):

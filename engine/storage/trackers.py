@@ -3,11 +3,13 @@
 import json
 import os
 import tempfile
+import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from accelerate.tracking import GeneralTracker, MLflowTracker, TensorBoardTracker, WandBTracker
@@ -22,6 +24,10 @@ from ..runtime.progress import log
 from .checkpoint import RunState
 
 PROJECT = "onward"
+START_S, FINISH_S = 120, 30  # the longest that a run waits for a tracker
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 5, 300  # between attempts to send a point
+# By default, MLflow spends four minutes on a request that fails.
+MLFLOW_LIMITS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 Point = dict[str, float]
 
 
@@ -68,12 +74,10 @@ class Tracker:
     def send(self, point: Point, axis: str, position: int) -> None:
         self.backend.log(point, step=position)
 
-    def catch_up(self, state: RunState) -> None:
-        for axis, rows, point_of in ("epoch", state.metrics, epoch_point), ("task", state.results, task_point):
-            for row in rows[self.record[axis] :]:
-                self.send(point_of(row), axis, self.record[axis] + 1)
-                self.record[axis] += 1
-                self.remember()
+    def add(self, point: Point, axis: str) -> None:
+        self.send(point, axis, self.record[axis] + 1)
+        self.record[axis] += 1
+        self.remember()
 
     def remember(self) -> None:
         with replacing(self.path) as file:
@@ -108,6 +112,8 @@ class WandB(Tracker):
 
 class MLflow(Tracker):
     def open(self, earlier_id: str | None) -> str:
+        for variable, limit in MLFLOW_LIMITS.items():
+            os.environ.setdefault(variable, limit)
         self.backend = MLflowTracker(PROJECT, run_id=earlier_id, run_name=str(self.run))
         # A sweep's runs start together, and would each create the store's tables and the experiment.
         with FileLock(Path(tempfile.gettempdir(), f"onward-mlflow-{os.getuid()}.lock")):
@@ -118,12 +124,67 @@ class MLflow(Tracker):
 TRACKERS = {"tensorboard": TensorBoard, "wandb": WandB, "mlflow": MLflow}
 
 
+class Courier(threading.Thread):
+    """Makes every call to one tracker, so that a slow or absent server holds up no step, and so no other rank."""
+
+    def __init__(self, tracker: Tracker, recipe: Recipe) -> None:
+        super().__init__(name=f"onward-{tracker.name}", daemon=True)
+        self.tracker, self.recipe = tracker, recipe
+        self.queued = {axis: tracker.record[axis] for axis in ("epoch", "task")}
+        self.outbox: SimpleQueue[tuple[Point, str] | None] = SimpleQueue()
+        self.opened: Future[None] = Future()
+        self.closing = threading.Event()
+
+    def catch_up(self, state: RunState) -> None:
+        for axis, rows, point_of in ("epoch", state.metrics, epoch_point), ("task", state.results, task_point):
+            for row in rows[self.queued[axis] :]:
+                self.outbox.put((point_of(row), axis))
+                self.queued[axis] += 1
+
+    def close(self) -> None:
+        self.outbox.put(None)
+        self.closing.set()
+        self.join(FINISH_S)
+        if missed := sum(count - self.tracker.record[axis] for axis, count in self.queued.items()):
+            log.warning("%s has missed %d point(s). The run folder has them all.", self.tracker.name, missed)
+
+    def run(self) -> None:
+        # Each library has its own exceptions for a missing login, server or store.
+        try:
+            self.tracker.start(self.recipe)
+        except Exception as error:
+            self.opened.set_exception(error)
+            return
+        self.opened.set_result(None)
+        while (parcel := self.outbox.get()) and self.deliver(*parcel):
+            pass
+        try:
+            self.tracker.backend.finish()
+        except Exception as error:
+            log.warning("%s could not close its run: %s", self.tracker.name, error)
+
+    def deliver(self, point: Point, axis: str) -> bool:
+        """Try again and again, at growing intervals, and one last time when the run has ended."""
+        pause_s = FIRST_PAUSE_S
+        while True:
+            is_last_attempt = self.closing.is_set()
+            try:
+                self.tracker.add(point, axis)
+                return True
+            except Exception as error:
+                if is_last_attempt:
+                    return False
+                log.warning("%s failed, and is tried again in %d s: %s", self.tracker.name, pause_s, error)
+            self.closing.wait(pause_s)
+            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+
+
 class Trackers(ExitStack):
     """Those that a recipe names, on rank 0, for the length of a `with` block."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.started: list[Tracker] = []
+        self.couriers: list[Courier] = []
 
     def start(self, recipe: Recipe, run: Path) -> None:
         if recipe.trackers:
@@ -132,27 +193,15 @@ class Trackers(ExitStack):
     def start_each(self, recipe: Recipe, run: Path) -> None:
         for name in dict.fromkeys(recipe.trackers):
             try:
-                tracker = TRACKERS[name](name, run)
-                tracker.start(recipe)
-            except Exception as error:  # each library has its own for a missing login, server or store
-                raise UserError(f"{name} did not start: {error}\nSet it up, or take it out of `trackers`.") from None
-            self.started.append(tracker)
-            self.callback(self.finish, tracker)
+                courier = Courier(TRACKERS[name](name, run), recipe)
+                courier.start()
+                courier.opened.result(START_S)
+            except Exception as error:
+                cause = str(error) or f"it gave no answer in {START_S} s"
+                raise UserError(f"{name} did not start: {cause}\nSet it up, or take it out of `trackers`.") from None
+            self.couriers.append(courier)
+            self.callback(courier.close)
 
     def catch_up(self, state: RunState) -> None:
-        for tracker in self.started:
-            with tolerating_faults(tracker):
-                tracker.catch_up(state)
-
-    def finish(self, tracker: Tracker) -> None:
-        with tolerating_faults(tracker):
-            tracker.backend.finish()
-
-
-@contextmanager
-def tolerating_faults(tracker: Tracker) -> Iterator[None]:
-    """A tracker's outage must not end a run. What it has missed is sent with the next point."""
-    try:
-        yield
-    except Exception as error:
-        log.warning("%s failed, and training goes on: %s", tracker.name, error)
+        for courier in self.couriers:
+            courier.catch_up(state)
