@@ -16,6 +16,10 @@ set -euo pipefail
 export CONFIG="${CONFIG:-launch/ddp.yaml}"
 FIRST_NODE="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)"
 export FIRST_NODE
+# The launcher would kill its ranks 30 s after the signal, and they have 120 s to save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}"
+# In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task.
+export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
 
 # In single quotes, so that each node fills in its own SLURM_NODEID.
 srun --kill-on-bad-exit bash -c 'exec accelerate launch --config_file "$CONFIG" \

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 import launching
 import pytest
@@ -21,7 +22,7 @@ COMMANDS = {
     'id=$(($(ls "$QUEUE" | wc -l) + 1)); cp "$1" "$QUEUE/$id"; echo "Submitted batch job $id"',
     "squeue": 'ls "$QUEUE"',
     "scontrol": 'echo "$@" >> "$QUEUE/../scontrol.log"',
-    "srun": 'shift 3; exec "$@"',
+    "srun": 'echo "$SRUN_CPUS_PER_TASK" > "$QUEUE/../cores"; shift 3; exec "$@"',
 }
 
 
@@ -64,9 +65,9 @@ def test_jobs_wait_for_their_first_task_and_requeue_when_preempted(sweep, alone,
     launching.launched(tmp_path, "ddp", 1, be_job, node | {"SLURM_JOB_ID": "2"}, folder / ".slurm", 9, status=255)
     assert (tmp_path / "scontrol.log").read_text() == "requeue 2\n"
     assert Checkpoints(folder / LAST / "checkpoints").load().task == 2
-    environment = os.environ | slurm | {"SLURM_JOB_ID": "2", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | slurm | {"SLURM_JOB_ID": "2", "SLURM_CPUS_PER_TASK": "8", "OMP_NUM_THREADS": "1"}
     subprocess.run(["bash", tmp_path / "queue/2"], env=environment, check=True)
-    assert outcome(folder / LAST) == alone
+    assert outcome(folder / LAST) == alone and (tmp_path / "cores").read_text() == "8\n"
     assert "All runs have finished" in submit()
 
 
@@ -84,3 +85,11 @@ def test_mistakes_are_named(tmp_path, monkeypatch, folder, option, message):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match=message):
         Cluster(tmp_path / folder, [option], None)
+
+
+def test_script_for_one_run_passes_on_its_cores_and_its_time_to_save(slurm, tmp_path):
+    (tmp_path / "bin/srun").write_text('#!/bin/sh\necho "$SRUN_CPUS_PER_TASK $TORCH_ELASTIC_SHUTDOWN_TIMEOUT"\n')
+    script = Path(__file__).parents[1] / "launch/slurm.sbatch"
+    job = slurm | {"SLURM_JOB_NODELIST": "node1", "SLURM_CPUS_PER_TASK": "32"}
+    cores, grace_s = map(int, subprocess.check_output(["bash", script, "digits"], env=job).split())
+    assert cores == 32 and 30 < grace_s < int(re.search(r"--signal=TERM@(\d+)", script.read_text())[1])

@@ -12,6 +12,7 @@ from torch import nn
 from .. import ranks
 from ..errors import UserError
 from ..recipe import Train
+from .network import choose_gloo_interface
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ZERO_BUCKET_VALUES = 2**24  # DeepSpeed's default would set 2 GB aside
@@ -26,6 +27,7 @@ def join_ranks() -> bool:
         raise UserError("Onward runs under DDP or DeepSpeed, not FSDP or Megatron-LM: see the configs in launch/")
     # With no GPU, only `cpu=True` joins launched processes into one group; DeepSpeed does that by itself.
     cpu = not torch.cuda.is_available() and not deepspeed
+    choose_gloo_interface()
     PartialState(cpu)
     if (launched := int(os.environ.get("WORLD_SIZE", 1))) > ranks.count():
         raise UserError(

@@ -28,6 +28,8 @@ REPLACING = {
     "cpus-per-task": {"cpus-per-gpu"},
     "mem": {"mem-per-cpu", "mem-per-gpu"},
 }
+# In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task.
+PASS_ON_CORES = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
 SET_BY_THE_SWEEP = {"job-name", "array", "dependency", "nodes", "ntasks", "signal", "output", "error"}
 
 
@@ -103,6 +105,7 @@ class Cluster:
                 time=self.minutes,
                 signal_delay_s=WARNING_S,
                 stderr_to_stdout=True,
+                setup=[PASS_ON_CORES],
                 dependency=":".join(["afterany", *awaited]) if awaited else None,
                 additional_parameters=self.resources(batch),
             )
