@@ -120,7 +120,15 @@ def exhaust_a_gpu():
     raise torch.OutOfMemoryError("CUDA out of memory")
 
 
-@pytest.mark.parametrize("allocate", [exhaust_a_gpu, lambda: torch.empty(2**60, dtype=torch.uint8)])
+def exhaust_a_gpu_in_inductor():
+    from torch._inductor.exc import InductorError
+
+    raise InductorError(RuntimeError("Triton Error [CUDA]: out of memory"), None)
+
+
+@pytest.mark.parametrize(
+    "allocate", [exhaust_a_gpu, exhaust_a_gpu_in_inductor, lambda: torch.empty(2**60, dtype=torch.uint8)]
+)
 def test_lack_of_memory_says_what_to_change(train, monkeypatch, allocate):
     monkeypatch.setattr(Step, "update", lambda *_: allocate())
     with pytest.raises(UserError, match=r"ran out of memory. Set data.budget_gb=0"):

@@ -166,6 +166,7 @@ def pretend_gpus(listed):
 def pretend_to_train():
     def train(recipe, *_):
         print("sees", os.environ.get("CUDA_VISIBLE_DEVICES"), "with", torch.get_num_threads(), flush=True)
+        print("compiles on", torch._inductor.config.compile_threads, flush=True)
 
     scheduler.train_resolved, scheduler.scores_of = train, lambda job: ""
 
@@ -191,7 +192,7 @@ def pretend_cores(count):
 @pytest.mark.parametrize(("seeds", "at_once", "threads"), [("01", 2, 2), ("01234", 4, 1)])
 def test_runs_divide_the_cores(sweep, tmp_path, seeds, at_once, threads):
     assert len(first_wave(sweep("--seeds", *seeds, prepare=[(pretend_cores, 4), (pretend_to_train,)]))) == at_once
-    assert f"with {threads}" in (tmp_path / "sweep/logs/c100_il,seed1.log").read_text()
+    assert f"with {threads}\ncompiles on {threads}" in (tmp_path / "sweep/logs/c100_il,seed1.log").read_text()
 
 
 def pretend_to_train_first_tasks():
@@ -210,20 +211,26 @@ def test_other_runs_go_ahead_of_those_that_wait_for_a_first_task(sweep, tmp_path
     assert started == ["first task", "c100_il,train.first_lr=3/seed0"]
 
 
-def run_out_of_memory_once(marker):
-    update = Step.update
+def fail_once(marker, error):
+    def update(*_):
+        Step.update = original
+        if marker.exists():
+            return original(*_)
+        marker.touch()
+        raise error
 
-    def once(self, loss):
-        if not marker.exists():
-            marker.touch()
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        update(self, loss)
-
-    Step.update = once
+    original, Step.update = Step.update, update
 
 
-def test_run_that_outgrows_a_shared_gpu_gets_one_to_itself(sweep, tmp_path):
-    prepare = [(pretend_gpus, "5"), (run_out_of_memory_once, tmp_path / "marker")]
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "CUDA error: CUDA-capable device(s) is/are busy or unavailable",
+    ],
+)
+def test_run_that_finds_no_room_on_a_shared_gpu_gets_one_to_itself(sweep, tmp_path, message):
+    prepare = [(pretend_gpus, "5"), (fail_once, tmp_path / "marker", RuntimeError(message))]
     assert re.search(r"a GPU to itself\.\nStarted .*\n\[1/1\] Finished", sweep(prepare=prepare))
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import cast
 
 import pyarrow as pa
-import torch
 
 from .. import ranks
 from ..data.scenario import TaskSequence, open_datasets, plan_tasks
@@ -19,6 +18,7 @@ from ..loading.differences import differing_keys
 from ..loading.recipes import Overrides, load_recipe, present_code
 from ..recipe import Recipe
 from ..runtime.busy_cores import sharing_busy_cores
+from ..runtime.gpu_faults import is_out_of_gpu_memory
 from ..runtime.hardware import join_ranks
 from ..runtime.progress import log, show_messages
 from ..storage.checkpoint import Checkpoints, RunState
@@ -89,7 +89,7 @@ def explained_memory_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if not (is_out_of_gpu_memory(error) or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
             raise
         raise UserError(
             "the device ran out of memory. Set data.budget_gb=0 to stream the images, use more GPUs, or lower "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import joblib
 import psutil
 import torch
+from torch._inductor import config as inductor_config
 
 from .forks import in_a_fork
 
@@ -30,6 +31,8 @@ class Device:
         for variable in "OMP_NUM_THREADS", "LOKY_MAX_CPU_COUNT":  # the second limits the decoding of images
             os.environ[variable] = str(self.threads)
         torch.set_num_threads(self.threads)
+        if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:  # each run would start a worker for every core
+            inductor_config.compile_threads = self.threads
 
 
 def visible_gpus() -> list[str]:

@@ -12,12 +12,11 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import BinaryIO
 
-import torch
-
 from ...data.scenario import open_datasets, plan_tasks
 from ...errors import UserError, exit_on_user_error
 from ...loading.recipes import present_code, validate
 from ...runtime.busy_cores import sharing_busy_cores
+from ...runtime.gpu_faults import is_gpu_taken, is_out_of_gpu_memory
 from ...runtime.progress import log, show_messages
 from ...storage.run_folder import RunFolder
 from ...workflows.first_task import FirstTask
@@ -26,7 +25,8 @@ from .devices import Device
 from .forks import Forks
 from .plan import Job
 
-USER_ERROR, GPU_OUT_OF_MEMORY = 2, 3  # exit statuses
+USER_ERROR, GPU_OUT_OF_MEMORY, GPU_TAKEN = 2, 3, 4  # exit statuses
+EXPLAINED = USER_ERROR, GPU_OUT_OF_MEMORY, GPU_TAKEN
 RETRY_S = 1
 LAST_WORDS_BYTES = 8000
 
@@ -48,9 +48,14 @@ def work(job: Job, device: Device, output: BinaryIO) -> None:
                 with explained_memory_errors(), sharing_busy_cores():
                     first_task.train(recipe, plan_tasks(recipe, open_datasets(recipe)))
         except UserError as error:
-            if isinstance(error.__cause__, torch.OutOfMemoryError):
+            if is_out_of_gpu_memory(error.__cause__):
                 print(f"onward: {error}", flush=True)
                 sys.exit(GPU_OUT_OF_MEMORY)
+            raise
+        except RuntimeError as error:
+            if is_gpu_taken(error):
+                print(f"onward: {device} is in exclusive mode, and another process has it", flush=True)
+                sys.exit(GPU_TAKEN)
             raise
 
 
@@ -116,10 +121,11 @@ class Scheduler:
         job, status = started.job, started.process.exitcode
         self.running.remove(started)
         started.device.taken -= started.places
-        if status == GPU_OUT_OF_MEMORY and started.places < started.device.places:
-            log.info("%s ran out of memory, and will go on with a GPU to itself.", job.name)
-            self.alone.add(job.name)
+        if status in (GPU_OUT_OF_MEMORY, GPU_TAKEN) and started.places < started.device.places:
+            cause = "found a GPU that cannot be shared" if status == GPU_TAKEN else "ran out of memory"
+            log.info("%s %s, and will go on with a GPU to itself.", job.name, cause)
             self.waiting.insert(0, job)
+            self.alone |= {other.name for other in self.waiting} if status == GPU_TAKEN else {job.name}
             return
         self.ended += job.is_run
         count = f"[{self.ended}/{self.runs}] " if job.is_run else ""
@@ -142,5 +148,5 @@ def cause_of_failure(job: Job, status: int) -> str:
     with job.log.open("rb") as file:
         file.seek(max(0, job.log.stat().st_size - LAST_WORDS_BYTES))
         end = file.read().decode(errors="replace").strip()
-    before_cause = "\nonward: " if status in (USER_ERROR, GPU_OUT_OF_MEMORY) else "\n"  # else a traceback's last line
+    before_cause = "\nonward: " if status in EXPLAINED else "\n"  # else a traceback's last line
     return end.rpartition(before_cause)[2]
