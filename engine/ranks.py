@@ -18,22 +18,45 @@ from .kernels.pairwise import gather_rows
 T = TypeVar("T")
 
 
+class _Company:
+    alone = False
+
+
 def count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    """The world size."""
+    return dist.get_world_size() if dist.is_initialized() and not _Company.alone else 1
 
 
 def index() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if count() > 1 else 0
+
+
+@contextmanager
+def alone(is_alone: bool = True) -> Iterator[None]:
+    """Within the block, each rank computes as if it were the only one."""
+    before, _Company.alone = _Company.alone, is_alone
+    try:
+        yield
+    finally:
+        _Company.alone = before
+
+
+def index_on(x: Tensor) -> Tensor:
+    """This rank's index as a tensor beside `x`, so that all ranks compile the same graph."""
+    return _index(x.detach())
 
 
 def mean(x: Tensor) -> Tensor:
     """The mean of every rank's `x`."""
-    return _mean(x) if count() > 1 else x
+    return _mean(x, count()) if count() > 1 else x
 
 
 def whole_batch(rows: Tensor) -> Tensor:
-    """Every rank's rows, in rank order, for a loss that all ranks then compute alike."""
-    return _gather(rows) if count() > 1 else rows
+    """All-gather: from this rank's (n, ...) to every rank's rows, (world size * n, ...), in rank order.
+
+    Gradients flow back, on the understanding that all ranks go on to compute the same loss from the result.
+    """
+    return _gather(rows, count()) if count() > 1 else rows
 
 
 def largest(value: int) -> int:
@@ -104,20 +127,43 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-@torch.library.custom_op("onward::mean_over_ranks", mutates_args=())
-def _mean(x: Tensor) -> Tensor:
-    share = x.contiguous() / count()
+# The compile cache's key holds a graph's arguments, and nothing that a fake or a backward formula looks up. So the world
+# size is an argument, and the rank is read only inside an operator, at run time. Rename an operator whose formulas
+# change, or users' caches will go on serving the old ones.
+
+
+@torch.library.custom_op("onward::all_reduce_mean", mutates_args=())
+def _mean(x: Tensor, world_size: int) -> Tensor:
+    share = x.contiguous() / world_size
     dist.all_reduce(share)
     return share
 
 
-@torch.library.custom_op("onward::gather_over_ranks", mutates_args=())
-def _gather(rows: Tensor) -> Tensor:
+@torch.library.custom_op("onward::all_gather_rows", mutates_args=())
+def _gather(rows: Tensor, world_size: int) -> Tensor:
     return gather_rows(rows, dist.distributed_c10d._get_default_group())
 
 
-_mean.register_fake(lambda x: x.new_empty(x.shape))
-_mean.register_autograd(lambda _, gradient: _mean(gradient))
-_gather.register_fake(lambda rows: rows.new_empty(count() * rows.shape[0], *rows.shape[1:]))
-# All ranks hold the same gradient, so summing it over ranks needs no communication.
-_gather.register_autograd(lambda _, gradient: gradient.chunk(count())[index()] * count())
+@torch.library.custom_op("onward::own_rows_summed", mutates_args=())
+def _own_rows_summed(gradient: Tensor, world_size: int) -> Tensor:
+    # All ranks hold the same gradient, so summing it over ranks needs no communication.
+    return gradient.chunk(world_size)[dist.get_rank()].contiguous() * world_size
+
+
+@torch.library.custom_op("onward::rank_index", mutates_args=())
+def _index(x: Tensor) -> Tensor:
+    return x.new_full((), dist.get_rank(), dtype=torch.int64)
+
+
+def _keep_world_size(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+    ctx.world_size = inputs[1]
+
+
+_mean.register_fake(lambda x, _: x.new_empty(x.shape))
+_gather.register_fake(lambda rows, world_size: rows.new_empty(world_size * rows.shape[0], *rows.shape[1:]))
+_own_rows_summed.register_fake(lambda rows, world_size: rows.new_empty(rows.shape[0] // world_size, *rows.shape[1:]))
+_index.register_fake(lambda x: x.new_empty((), dtype=torch.int64))
+_mean.register_autograd(lambda ctx, grad: (_mean(grad, ctx.world_size), None), setup_context=_keep_world_size)
+_gather.register_autograd(
+    lambda ctx, grad: (_own_rows_summed(grad, ctx.world_size), None), setup_context=_keep_world_size
+)

@@ -52,6 +52,14 @@ def test_herding_fills_up_when_it_keeps_picking_the_same_images():
     assert herd(np.ones((5, 3), np.float32), 4).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("width", [4, 64])
+def test_herding_of_a_large_quota_does_not_follow_the_files_order(width):
+    features = np.random.default_rng(0).normal(1, 1, (1500, width)).astype(np.float32)
+    picks = herd(features, 1200)
+    assert len(set(picks)) == 1200
+    assert (1499 - herd(features[::-1].copy(), 1200)).tolist() == picks.tolist()
+
+
 @pytest.mark.parametrize("name", ["c100_il", "c100_bsce"])
 def test_il_and_bsce(image_root, name):
     method, _, phase, images, labels = second_task(image_root, name)
@@ -69,11 +77,13 @@ def test_il_shifts_weight_to_distillation_as_classes_accumulate(image_root):
     assert [w["logits"] for w in weights] == pytest.approx([0, 1 / 2, 2 / 3])
 
 
-def test_icarl(image_root):
-    method, _, phase, images, labels = second_task(image_root, "c100_icarl")
+@pytest.mark.parametrize(("outputs", "sigmoids"), [(100, 100), (3, SEEN)])
+def test_icarl(image_root, outputs, sigmoids):
+    method, _, phase, images, labels = second_task(image_root, "c100_icarl", {"method.outputs": outputs})
     new, old = (one.outputs for one in method.passes(images))
-    targets = torch.cat([old[:, :OLD].sigmoid(), F.one_hot(labels, SEEN)[:, OLD:]], 1)
-    torch.testing.assert_close(total(phase, images, labels), F.binary_cross_entropy(new[:, :SEEN].sigmoid(), targets))
+    targets = torch.cat([old[:, :OLD].sigmoid(), F.one_hot(labels, sigmoids)[:, OLD:]], 1)
+    expected = F.binary_cross_entropy(new[:, :sigmoids].sigmoid(), targets)
+    torch.testing.assert_close(total(phase, images, labels), expected)
 
 
 def test_ucir(image_root):

@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import onward
 import tiny
@@ -28,11 +30,11 @@ SIZE = {"scenario.tasks": 2, "model.width": 8, "train.epochs": 2, "train.batch_s
 
 
 def curve(name, root, out, more=None):
-    """Every loss term of every epoch."""
+    """Every loss term of every epoch, and how far each task has moved each module's weights."""
     rate = RATES.get(name, 4e-3)
     keys = SIZE | {"train.lr": rate, "train.first_lr": rate} | CASES[name] | (more or {})
     onward.train(name, tiny.overrides(name, root, out, keys))
-    return {
+    return updates(name, root, out, keys) | {
         f"task {row['task']}, {row['phase']} {row['epoch']}: {term}": value
         for row in tiny.metrics(out)
         for term, value in row.items()
@@ -40,8 +42,23 @@ def curve(name, root, out, more=None):
     }
 
 
+def updates(name, root, out, keys):
+    """In units of the rate, so that a change to the optimiser shows however low that is."""
+    before, lengths = tiny.experiment(name, root, keys).method.weights(), {}
+    for task in 0, 1:
+        after = load_file(out / f"tasks/{task + 1:02}.safetensors")
+        for module in "backbone.layer2", "backbone.layer4", "head.weight", "projector.layers":
+            moved = [(after[n] - before[n]).flatten() for n in after if n.startswith(module) and "running" not in n]
+            if moved:
+                lengths[f"task {task}: update of {module}"] = float(torch.cat(moved).norm()) / RATES.get(name, 4e-3)
+        before = after
+    return lengths
+
+
 def stored(name):
-    return pytest.approx(json.loads(STORED.read_text())[name], rel=2e-3, abs=1e-5)
+    """A ReLU that rounding flips moves an update further than a loss."""
+    values = json.loads(STORED.read_text())[name]
+    return {key: pytest.approx(value, rel=0.03 if "update" in key else 2e-3, abs=1e-5) for key, value in values.items()}
 
 
 @pytest.mark.parametrize("folded", [False, True])
@@ -50,6 +67,13 @@ def test_losses_follow_the_stored_curves(image_root, tmp_path, monkeypatch, name
     """Folded is how compiled steps compute BatchNorm."""
     monkeypatch.setattr(Norm, "folds", lambda _: folded)
     assert curve(name, image_root, tmp_path, {"train.compile": False}) == stored(name)
+
+
+@pytest.mark.parametrize("change", [{"train.momentum": 0.8}, {"train.weight_decay": 1}])
+@pytest.mark.parametrize("name", ["c100_bsce", "c100_simclr"])
+def test_the_stored_updates_tell_another_optimiser(image_root, tmp_path, name, change):
+    changed, expected = curve(name, image_root, tmp_path, change), stored(name)
+    assert any(changed[key] != expected[key] for key in expected if "update" in key)
 
 
 @pytest.mark.gpu

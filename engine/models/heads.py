@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -55,8 +56,13 @@ def learning_only(head: nn.Module, classes: range) -> Iterator[None]:
         table.learn_only(range(len(table.values)))
 
 
+def row_generator() -> np.random.Generator:
+    """Fills a table row by row for one draw of PyTorch's, so the number of classes changes no row and no later draw."""
+    return np.random.default_rng(int(torch.randint(2**62, ())))
+
+
 def uniform_rows(fan_in: int, *shape: int) -> ClassRows:
-    return ClassRows(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))
+    return ClassRows(torch.from_numpy(row_generator().uniform(-1, 1, shape) * fan_in**-0.5).float())
 
 
 class LinearHead(nn.Module):
@@ -96,7 +102,9 @@ class ProxyHead(nn.Module):
 
     def __init__(self, width: int, classes: int, proxies: int) -> None:
         super().__init__()
-        self.weight = ClassRows(torch.randn(classes, proxies, width) * width**-0.5)
+        self.weight = ClassRows(
+            torch.from_numpy(row_generator().normal(0, width**-0.5, (classes, proxies, width))).float()
+        )
         self.scale = nn.Parameter(torch.ones(1))
 
     def forward(self, features: Tensor) -> Tensor:

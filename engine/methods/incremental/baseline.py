@@ -63,9 +63,13 @@ class Baseline(Method):
         """beta_cls and beta_kdl."""
         return 1, 1
 
+    def learning_rows(self, task: Task) -> range:
+        """The rows of the head that the task may change."""
+        return range(task.classes.stop)
+
     def phases(self, task: Task) -> Iterator[Phase]:
         self.begin(task)
-        with learning_only(self.head, range(task.classes.stop)):
+        with learning_only(self.head, self.learning_rows(task)):
             yield self.main_phase(task)
         self.exemplars.update(task)
 

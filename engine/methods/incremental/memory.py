@@ -11,23 +11,30 @@ from ...errors import UserError
 from ...recipe import Recipe
 from ..base import Task
 
-HERDING_ROUNDS = 1000
+PATIENCE = 1000  # rounds in a row that find no new image
 
 
 def herd(features: np.ndarray, count: int) -> np.ndarray:
-    """The rows whose running mean best follows the mean of all, most important first (iCaRL's released code)."""
+    """The rows whose running mean best follows the mean of all, most important first.
+
+    As in iCaRL's code, a round may pick an earlier image again. Some images would never get their turn, so once the
+    rounds stop finding new ones, earlier picks leave the candidates.
+    """
     unit = F.normalize(torch.from_numpy(features).double(), dim=1)
-    count = min(count, len(unit))
     mu = unit.mean(0)
     w = mu.clone()
     picks: dict[int, None] = {}
-    for _ in range(HERDING_ROUNDS):
-        if len(picks) == count:
-            break
-        pick = int((unit @ w).argmax())
+    repeats = 0
+    while len(picks) < min(count, len(unit)):
+        scores = unit @ w
+        if repeats >= PATIENCE:
+            scores[list(picks)] = -torch.inf
+        pick = int(scores.argmax())
+        if repeats < PATIENCE:
+            repeats = repeats + 1 if pick in picks else 0
         picks[pick] = None
         w += mu - unit[pick]
-    return np.array([*(picks | dict.fromkeys(range(len(unit))))][:count], np.int64)
+    return np.array([*picks], np.int64)
 
 
 class Exemplars:
