@@ -19,6 +19,10 @@ class UserError(Exception):
         return re.sub(r"(?m)(?<! ) +$", "", super().__str__())  # a line may end in an empty `suggestion`
 
 
+class BrokenRule(UserError):
+    """A user's method or backbone does something that could not be compiled, spread over ranks or resumed."""
+
+
 class Diverged(UserError):
     """A loss or a weight is no longer finite."""
 

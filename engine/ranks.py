@@ -127,9 +127,9 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-# The compile cache's key holds a graph's arguments, and nothing that a fake or a backward formula looks up. So the world
-# size is an argument, and the rank is read only inside an operator, at run time. Rename an operator whose formulas
-# change, or users' caches will go on serving the old ones.
+# The compile cache's key holds a graph's arguments, and nothing that a fake or a backward formula looks up. So the
+# world size is an argument, and the rank is read only inside an operator, at run time. Rename an operator whose
+# formulas change, or users' caches will go on serving the old ones.
 
 
 @torch.library.custom_op("onward::all_reduce_mean", mutates_args=())

@@ -10,7 +10,7 @@ import tiny
 from onward.models.norm import Norm
 from onward.tools.bench import stock_loaders
 from onward.tools.bench.stock_model import make_stock, using_stock_losses
-from onward.training.step import weighed
+from onward.training.forward import weighed
 
 
 class Operators(TorchDispatchMode):
@@ -72,7 +72,7 @@ def test_the_loaders_give_the_feeds_batches(image_root, monkeypatch, choice):
     run = tiny.experiment("c100_bsce_ours", image_root, {"views": views})
     monkeypatch.setattr(stock_loaders, "fastest", lambda *_: choice)
     with run.task(0) as (task, feed):
-        phase = next(run.method.phases(task))
+        phase = next(run.method.wrapped_phases(task))
         loader = stock_loaders.StockLoader(
             run.tasks.stages[0].source, phase, run.recipe.data, run.hardware.device, tuned=choice is not None
         )

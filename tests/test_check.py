@@ -61,9 +61,9 @@ def test_a_recipe_is_shown_with_its_tasks(check, tmp_path):
 
 
 def test_the_picture_holds_the_views_that_are_trained_on(check, tmp_path):
-    mirror = {"views.weak.padding": 0, "views.weak.flip": 1, "views.strong.grayscale": 1}
+    mirror = {"views.weak.padding": 0, "views.weak.flip": 1}
     for name, count in ("c100_bsce", 4), ("c100_bsce_ours", 7):
-        check(name, mirror)
+        check(name, mirror | ({"views.strong.grayscale": 1} if "ours" in name else {}))
         sheet, pitch = np.asarray(Image.open(f"{name}-views.png")).astype(int), 128 + picture.GAP
         column = sheet[picture.MARGIN_TOP :, picture.MARGIN_LEFT :][:, :128]
         tiles = column.reshape(-1, pitch, 128, 3)[:, :128]
@@ -95,7 +95,7 @@ def test_a_mistake_in_the_second_task_of_a_users_method_is_found(check, capsys):
     assert "Tried 2 phase(s)" in check(DERPP, buffer)
     with pytest.raises(SystemExit, match="2"):
         check(DERPP, buffer | {"model.gates": "se", "framework.alpha": 0.5})
-    assert "trains with its own: set framework=null" in capsys.readouterr().err
+    assert "has more: set framework=null" in capsys.readouterr().err
 
 
 def test_help_does_not_import_torch():

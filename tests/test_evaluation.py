@@ -10,8 +10,9 @@ from onward.errors import UserError
 from onward.evaluation import knn as knn_module
 from onward.evaluation.geometry import linear_cka, spectrum
 from onward.evaluation.knn import FIXED, PROBES, knn
+from onward.storage import models
 from onward.tools.cli import main
-from onward.workflows.evaluate import SavedBackbone, evaluate, open_run
+from onward.workflows.evaluate import evaluate, open_run
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -116,8 +117,8 @@ def test_eval_repeats_the_runs_own_figures_and_compares_with_a_run_without_the_f
 def test_eval_probes_only_the_first_model_of_the_run_without_the_first_task(train, tmp_path, monkeypatch):
     train("c100_sl")
     train("c100_sl", {"scenario.skip": 1}, "skipped")
-    loaded, load = [], SavedBackbone.load
-    monkeypatch.setattr(SavedBackbone, "load", lambda self, path: (loaded.append(path), load(self, path)))
+    loaded, read = [], models.read_weights
+    monkeypatch.setattr(models, "read_weights", lambda path: loaded.append(path) or read(path))
     evaluate(tmp_path / "run", without_first=tmp_path / "skipped")
     assert [path.stem for path in loaded if "skipped" in path.parts] == ["01"]
     assert [path.stem for path in loaded if "run" in path.parts] == ["01", "02", "03"]

@@ -3,8 +3,10 @@
 import copy
 import math
 
+import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
 import tiny
@@ -12,7 +14,7 @@ from onward.errors import UserError
 from onward.loading.recipes import shipped_recipes
 from onward.models.resnet import BLOCKS
 from onward.storage.checkpoint import Checkpoints
-from onward.training.step import weighed
+from onward.training.forward import weighed
 
 CLASSIFIERS = ["c100_finetune", "c100_icarl", "c100_il", "c100_bsce", "c100_ucir", "c100_podnet", "c10_co2l"]
 CROSS_ENTROPY, EMBEDDING = ["sl", "slmlp", "trex"], ["supcon", "simclr", "barlow", "simsiam", "byol", "vicreg"]
@@ -35,10 +37,12 @@ def with_strategy(strategy):
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
-def test_recipe_runs_three_tasks_with_size_overrides(train, name):
-    summary = train(name)
-    assert len(summary["accuracy"]) == 3
-    assert all(0 <= accuracy <= 100 for accuracy in summary["accuracy"])
+def test_recipe_runs_three_tasks_and_scores_its_own_predictions(train, tmp_path, name):
+    summary, rows = train(name), pq.read_table(tmp_path / "run/predictions.parquet").to_pylist()
+    hits = [[row[summary["accuracy_of"]] == row["label"] for row in rows if row["task"] == task] for task in range(3)]
+    assert summary["accuracy"] == pytest.approx([100 * sum(one) / len(one) for one in hits])
+    first, last = (load_file(tmp_path / f"run/tasks/0{task}.safetensors") for task in (1, 3))
+    assert not torch.equal(first["backbone.conv1.weight"], last["backbone.conv1.weight"])
 
 
 @pytest.mark.parametrize(("name", "strategy"), [pair for pair in PAIRS if pair[1] != "finetune"])

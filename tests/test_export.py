@@ -48,13 +48,13 @@ def tested(monkeypatch):
     """What the run last computed of the test images, which says more than the labels that it saves."""
     found, features, after_task = {}, Evaluator.features, ClassificationEvaluator.after_task
 
-    def noting_features(self, source, samples):
-        found["features"] = features(self, source, samples)
+    def noting_features(self, *arguments):
+        found["features"] = features(self, *arguments)
         return found["features"]
 
-    def noting_scores(self, task):
-        result = after_task(self, task)
-        found["scores"] = next(iter(self.method.scorers(task).values()))(found["features"]).detach()
+    def noting_scores(self, method, task):
+        result = after_task(self, method, task)
+        found["scores"] = next(iter(method.scorers(task).values()))(found["features"]).detach()[:, : task.classes.stop]
         return result
 
     monkeypatch.setattr(Evaluator, "features", noting_features)
@@ -179,9 +179,9 @@ def test_what_cannot_be_exported_is_refused(train, tmp_path, monkeypatch):
     assert not (tmp_path / "run" / "export").exists()
 
 
-def test_a_classifier_that_reads_what_was_not_saved_is_refused(train, tmp_path):
+def test_a_transient_buffer_that_the_classifier_reads_is_saved(train, tmp_path):
     method = "class Mine(Baseline):\n    def classifiers(self): return {'masked': lambda f: self.head(f) * self.seen}"
     (tmp_path / "mine.py").write_text(f"from onward.methods import Baseline\n{method}")
     train("c100_replay", SMALL | {"method.name": f"{tmp_path}/mine.py:Mine", "scenario.tasks": 1})
-    with pytest.raises(UserError, match="the classifier reads `seen`"):
-        exporting.export(tmp_path / "run")
+    model = torch.export.load(exporting.export(tmp_path / "run") / "model.pt2").module()
+    assert model(torch.ones(2, 3, 16, 16)).count_nonzero() == 4

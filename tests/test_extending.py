@@ -22,7 +22,7 @@ from onward.models.backbones import build_backbone
 from onward.runtime.signals import Stopped
 from onward.storage.checkpoint import Checkpoints
 from onward.tools.cli import main
-from onward.training.step import weighed
+from onward.training.forward import weighed
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -213,15 +213,13 @@ BROKEN_METHODS = [
     (with_loss("return terms['classification']"), "must return a dict of scalar tensors"),
     (with_loss("return {'rows': y.float()}"), "must return a dict of scalar tensors"),
     (with_loss("y.max().item()", "return terms"), "line 10: `y.max().item()`"),
-    (with_loss("if y.any(): return terms"), "the loss reads from a tensor"),
-    (with_loss("x[y > 0]", "return terms"), "the loss reads from a tensor"),
+    (with_loss("if y.any(): return terms"), "the step reads from a tensor"),
+    (with_loss("x[y > 0]", "return terms"), "the step reads from a tensor"),
     (with_loss("np.random.beta(1, 1)", "return terms"), "draws random numbers"),
-    (with_loss("self.n += 1", "return terms"), "the loss changes `n`"),
+    (with_loss("self.n += 1", "return terms"), "the step changes `n`"),
     (with_loss("return {'head': self.head(torch.ones(1, 32)).sum()}"), "does not use backbone.conv1.weight"),
     (with_phase("replace(p, loss_weights={'clasification': 2})"), "`clasification`, and the term is `classification`"),
     (with_phase("p.loss"), "must yield a Phase"),
-    (with_phase("p", "self.grown = nn.Linear(1, 1)"), "`grown.bias` was added or resized"),
-    (with_phase("p", "self.means = torch.ones(1)"), "would miss the tensor `means`"),
     (with_phase("replace(p, parameters=self.parameters())"), "must be a list"),
     (with_phase("replace(p, parameters=[nn.Parameter(torch.ones(1))])"), "parameters that checkpoints would miss"),
     (with_phase("replace(p, samples=np.arange(100))"), "and no others"),
@@ -232,7 +230,6 @@ BROKEN_BACKBONES = [
     ("class Mine(nn.Module): pass", "cannot build"),
     (with_layers("nn.Conv2d(3, 4, 1)"), "for 2 it returned shape (2, 4, 16, 16)"),
     (with_layers("nn.Conv2d(1, 4, 1)"), "fails on channels-last images of data.image_size=16"),
-    (with_layers("nn.Flatten(), nn.Linear(768, 4), nn.Dropout()"), "draws random numbers"),
     (with_layers("nn.BatchNorm2d(3, momentum=None), nn.Flatten()"), "cannot take the statistics"),
 ]
 
@@ -265,7 +262,6 @@ def test_a_broken_contract_is_named_before_any_step(capsys, image_root, tmp_path
         ("c100_il", {"model.backbone": CONVNET, "model.dept": 2}, "Did you mean 'model.depth'?"),
         ("c100_il", {"model.backbone": "timm:resnet_18"}, "Did you mean 'resnet18'?"),
         ("c100_il", {"model.backbone": "timm:vit_tiny_patch16_224"}, "model.arguments.img_size=16"),
-        ("c100_il", VIT | {"model.arguments.drop_path_rate": 0.1}, "draws random numbers"),
         ("c100_podnet", VIT, "podnet needs feature maps"),
         ("c100_il_ours", VIT, "set model.gates=none framework=null"),
     ],

@@ -9,11 +9,10 @@ from test_resume import outcome
 import tiny
 from onward.data.scenario import open_datasets, plan_tasks
 from onward.loading.recipes import load_recipe
-from onward.methods import METHODS
 from onward.runtime.signals import Stopped
 from onward.training.step import Step
 from onward.workflows.experiment import Experiment
-from onward.workflows.first_task import LATER_METHOD_KEYS, FirstTask, identity
+from onward.workflows.first_task import FirstTask, identity
 from onward.workflows.train import train_resolved
 
 TWO = {"scenario.order": [3, 1, 0, 2], "scenario.tasks": None}
@@ -138,16 +137,30 @@ def test_data_counts_by_its_content_and_only_the_first_tasks(image_root, tmp_pat
     assert of([same, other]) == of([same, "digits"]) != of([other, same])
 
 
-@pytest.mark.parametrize("keys", [{"method.flat": 1}, {"memory.per_class": 1}, {"scenario.increment": 1}])
-def test_every_key_counts_for_a_method_that_is_not_known(image_root, monkeypatch, keys):
-    def apart():
-        return identity(*planned("c100_ucir", keys, image_root)) != identity(*planned("c100_ucir", {}, image_root))
+MINE = """
+from typing import Annotated
+from onward.methods import Baseline
+from onward.recipe import Later, MethodOptions
+class Mine(Baseline):
+    class Options(MethodOptions):
+        always: float = 1
+        later: Annotated[float, Later] = 1
+    def betas(self, task):
+        return self.options.always * (self.options.later if task.index else 1), 1
+"""
 
-    assert not apart()
-    monkeypatch.delitem(LATER_METHOD_KEYS, "ucir")
-    assert apart()
 
+def test_a_users_method_shares_across_the_keys_that_it_marks(image_root, tmp_path, steps):
+    (tmp_path / "mine.py").write_text(MINE)
 
-def test_later_keys_exist():
-    for name, keys in LATER_METHOD_KEYS.items():
-        assert {key.partition(".")[0] for key in keys} <= set(METHODS[name].Options.model_fields)
+    def mine(keys, out="unused"):
+        return planned("c100_replay", {"method.name": f"{tmp_path}/mine.py:Mine"} | keys, image_root, tmp_path / out)
+
+    others = {}, {"method.always": 2}, {"memory.per_class": 1}, {"scenario.increment": 1}
+    assert len({identity(*mine(keys)) for keys in others}) == 4
+    first_task = FirstTask(tmp_path / identity(*mine({})))
+    first_task.train(*mine({}))
+    train_resolved(mine({"method.later": 2}, "shared")[0], first_task)
+    with_sharing = len(steps)
+    train_resolved(mine({"method.later": 2}, "alone")[0])
+    assert len(steps) == 2 * with_sharing and outcome(tmp_path / "shared") == outcome(tmp_path / "alone")

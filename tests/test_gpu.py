@@ -9,6 +9,7 @@ import torch
 import tiny
 from onward.runtime.signals import Stopped
 from onward.storage.checkpoint import Checkpoints
+from onward.storage.models import whole_weights
 from onward.training.cuda_graph import WARM_UP_STEPS, Graphed
 from onward.training.optimizer import set_learning_rate
 from onward.training.step import prepared_step
@@ -51,13 +52,13 @@ def test_compiled_and_captured_steps_equal_eager(image_root, name, more, lr):
     for mode in EAGER, {"train.compile": True, "train.cuda_graph": True}:
         run = tiny.experiment(name, image_root, SMALL | more | mode)
         _, phase, images, labels = tiny.second_task(run)
-        before = copy.deepcopy(run.method.weights())
+        before = copy.deepcopy(whole_weights(run.method))
         with prepared_step(run.method, phase, run.hardware) as step:
             take = Graphed(step) if run.hardware.cuda_graph else step
             for index in range(WARM_UP_STEPS + 3):
                 set_learning_rate(step.optimizer, lr * (index + 1))
                 take(images * (1 + index / 10), labels)
-            changes.append({key: now - before[key] for key, now in run.method.weights().items()})
+            changes.append({key: now - before[key] for key, now in whole_weights(run.method).items()})
     for is_statistic in True, False:
         eager, compiled = ({k: v for k, v in one.items() if ("running" in k) == is_statistic} for one in changes)
         assert tiny.distance(compiled, eager) < (1e-3 if is_statistic else 5e-2)
@@ -88,7 +89,7 @@ def test_mixed_precision_learns(train, precision):
 def test_steps_never_wait_for_the_device(image_root, precision):
     run = tiny.experiment("c100_podnet_ours", image_root, SMALL | CAPTURED | {"train.precision": precision})
     with run.task(0) as (task, feed):
-        phase = next(run.method.phases(task))
+        phase = next(run.method.wrapped_phases(task))
         with prepared_step(run.method, phase, run.hardware) as step:
             graphed = Graphed(step)
             order = phase.samples[:8][None].repeat(WARM_UP_STEPS + 1, 0)

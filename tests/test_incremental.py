@@ -12,8 +12,9 @@ from onward.errors import UserError
 from onward.methods.incremental.memory import herd
 from onward.methods.incremental.podnet import nca
 from onward.storage.checkpoint import Checkpoints
+from onward.training.forward import weighed
 from onward.training.optimizer import set_learning_rate
-from onward.training.step import prepared_step, weighed
+from onward.training.step import prepared_step
 
 OLD, SEEN = 2, 4  # at the second task, of 6 classes
 
@@ -136,13 +137,13 @@ def test_co2l(image_root):
 
 def test_framework_in_value_and_gradient(image_root):
     method, _, phase, images, labels = second_task(image_root, "c100_bsce_ours", {"model.width": 16})
-    baseline, weak = method.baseline, images[:8]
-    student, teacher = baseline.passes(weak)
-    own = baseline.terms(student, teacher, labels)
-    p = [method.simsiam.projector(h) for h in method.backbone(images, ssl_rows=16).ssl_features.chunk(2)]
-    q = [method.simsiam.predictor(one) for one in p]
+    weak, branch = images[:8], method.wrapper.simsiam
+    student, teacher = method.passes(weak)
+    own = method.terms(student, teacher, labels)
+    p = [branch.projector(h) for h in method.backbone(images, ssl_rows=16).ssl_features.chunk(2)]
+    q = [branch.predictor(one) for one in p]
     simsiam = -(F.cosine_similarity(q[0], p[1].detach()) + F.cosine_similarity(q[1], p[0].detach())).mean() / 2
-    blocks = method.backbone.gates, baseline.teacher_backbone.gates, student.encoding.sources, teacher.encoding.sources
+    blocks = method.backbone.gates, method.teacher_backbone.gates, student.encoding.sources, teacher.encoding.sources
     attention = sum(
         4 * distance(z, z_bar)
         + 2.5 * distance(a(z.detach()), a_bar(z.detach()))
@@ -160,11 +161,11 @@ def test_update_is_clamp_then_one_over_alpha_for_gates_and_classifier_then_decay
     more = {"method.gradient_limit": 0.01, "train.weight_decay": 0.1}
     run = tiny.experiment("c100_podnet_ours", image_root, more)
     _, phase, images, labels = tiny.second_task(run)
-    trained = {name: p for name, p in run.method.named_parameters() if p.requires_grad}
+    trained = {name: p for name, p in run.method.named_parameters() if p in {*phase.trained}}
     gradients = torch.autograd.grad(total(phase, images, labels), list(trained.values()))
     expected = {}
     for (name, parameter), gradient in zip(trained.items(), gradients, strict=True):
-        boost = 1 / 0.7 if ".gate." in name or ".head." in name else 1
+        boost = 1 / 0.7 if ".gate." in name or name.startswith("head.") else 1
         expected[name] = parameter.detach() - 0.5 * (boost * gradient.clamp(-0.01, 0.01) + 0.1 * parameter.detach())
     with prepared_step(run.method, phase, run.hardware) as step:
         set_learning_rate(step.optimizer, 0.5)
@@ -204,7 +205,7 @@ def snapshots(root, name, more=None):
 )
 def test_frozen_and_unseen_rows_do_not_move(image_root, name, more, moving):
     first, second, _ = (tensors["head.weight.values"].flatten(1) for tensors in snapshots(image_root, name, more))
-    assert (first != second).any(1).int().tolist() == moving
+    assert (first != second).any(1).int().tolist() == moving + [0] * 6
 
 
 @pytest.mark.parametrize("name", ["c100_podnet", "c10_co2l"])
@@ -227,9 +228,9 @@ def test_balanced_fine_tuning_moves_only_proxies_and_statistics(image_root):
 def test_new_classes_are_imprinted_at_the_old_norm(image_root, name):
     run = tiny.experiment(name, image_root, {"method.proxies": 1} if "podnet" in name else {})
     with run.task(0) as (task, _):
-        list(run.method.phases(task))
+        list(run.method.wrapped_phases(task))
     with run.task(1) as (task, _):
-        next(run.method.phases(task))
+        next(run.method.wrapped_phases(task))
         weight = run.method.head.weight.values.detach().flatten(1)
         mean = F.normalize(task.features(task.samples_of(3), run.recipe.test_view)).mean(0)
     direction = mean if "podnet" in name else F.normalize(mean, dim=0)
@@ -254,7 +255,7 @@ def test_a_task_sees_its_own_images_and_the_exemplars_alone(image_root, name, me
         assert set(phase.samples) <= seen_before | set(task.samples)
         seen_before = set(phase.samples) | (seen_before if phase.name != "train" else set())
         if task.index == 1:
-            with pytest.raises(ValueError, match="neither of the task nor remembered"):
+            with pytest.raises(UserError, match="neither of the task nor remembered"):
                 task.features(run.tasks.stages[2].samples, run.recipe.test_view)
         if task.index == 2 and phase.name == "train":
             assert np.bincount(task.labels[phase.samples]).tolist() == [*counts, 9, 9]
@@ -263,7 +264,7 @@ def test_a_task_sees_its_own_images_and_the_exemplars_alone(image_root, name, me
 def test_nme_uses_exemplars_and_their_mirror_images(image_root):
     run = tiny.experiment("c100_replay", image_root)
     with run.task(0) as (task, _):
-        list(run.method.phases(task))
+        list(run.method.wrapped_phases(task))
         scorer, exemplars = run.method.scorers(task)["nme"], run.method.exemplars.of_class[1]
         both = torch.cat([task.features(exemplars, type(run.recipe.test_view)(flip=flip)) for flip in (0, 1)])
     query = torch.randn(1, both.shape[1])

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 import onward
 import tiny
 from onward.models.norm import Norm
+from onward.storage.models import whole_weights
 
 STORED = Path(__file__).with_name("loss_curves.json")
 CASES = {
@@ -44,11 +45,13 @@ def curve(name, root, out, more=None):
 
 def updates(name, root, out, keys):
     """In units of the rate, so that a change to the optimiser shows however low that is."""
-    before, lengths = tiny.experiment(name, root, keys).method.weights(), {}
+    before, lengths = whole_weights(tiny.experiment(name, root, keys).method), {}
     for task in 0, 1:
         after = load_file(out / f"tasks/{task + 1:02}.safetensors")
         for module in "backbone.layer2", "backbone.layer4", "head.weight", "projector.layers":
-            moved = [(after[n] - before[n]).flatten() for n in after if n.startswith(module) and "running" not in n]
+            rows = slice(6 if module == "head.weight" else None)  # the classes of three tasks
+            names = [name for name in after if name.startswith(module) and "running" not in name]
+            moved = [(after[name] - before[name])[rows].flatten() for name in names]
             if moved:
                 lengths[f"task {task}: update of {module}"] = float(torch.cat(moved).norm()) / RATES.get(name, 4e-3)
         before = after

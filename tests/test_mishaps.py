@@ -124,7 +124,7 @@ def test_paths_and_classes_beyond_ascii_in_an_ascii_locale(tmp_path):
 
 
 def test_ctrl_c_ends_a_command_with_one_line(monkeypatch, capsys):
-    def interrupted(_):
+    def interrupted(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("onward.tools.report.table.tabulate", interrupted)

@@ -5,9 +5,10 @@ import torch
 import torchvision
 from torch import nn
 
+from onward.methods.incremental.gates import GATED, PLAIN, SSL, GatedResNet
 from onward.models.heads import LinearHead, ProxyHead, learning_only
 from onward.models.mlp import MLP, PROJECTORS
-from onward.models.norm import Group, Norm, Statistics
+from onward.models.norm import Group, Norm
 from onward.models.resnet import ResNet
 from onward.recipe import Model
 
@@ -86,19 +87,19 @@ def as_the_specification_reads(model, images, gating, statistics):
         gate = block.gate(sources[-1])[:, :, None, None]
         p = ((gate * u if gating == "se" else u) + shortcut).relu()
         if gating == "two_stream":
-            u, shortcut = branch(block, h, Statistics.GATED)
+            u, shortcut = branch(block, h, GATED)
             h = (gate * u + shortcut).relu()
     return (h if gating == "two_stream" else p).mean((2, 3)), sources
 
 
 @pytest.mark.parametrize("gates", ["se", "two_stream"])
 def test_one_pass_equals_a_pass_per_stream_and_view(gates):
-    model = ResNet(Model(width=8, gates=gates))
+    model = GatedResNet(Model(width=8, gates=gates))
     twin = copy.deepcopy(model)
     weak, *strong = torch.randn(3, 6, 3, 16, 16)
     encoding = model(torch.cat([weak, *strong]), ssl_rows=12)
-    features, sources = as_the_specification_reads(twin, weak, gates, Statistics.PLAIN)
-    ssl_features = torch.cat([as_the_specification_reads(twin, view, None, Statistics.SSL)[0] for view in strong])
+    features, sources = as_the_specification_reads(twin, weak, gates, PLAIN)
+    ssl_features = torch.cat([as_the_specification_reads(twin, view, None, SSL)[0] for view in strong])
     (encoding.features.square().sum() + encoding.ssl_features.square().sum()).backward()
     (features.square().sum() + ssl_features.square().sum()).backward()
     close = {"rtol": 2e-3, "atol": 2e-3}
@@ -111,7 +112,7 @@ def test_one_pass_equals_a_pass_per_stream_and_view(gates):
 
 def test_the_three_sets_of_statistics_stay_apart():
     weak, strong, other_strong = torch.randn(4, 3, 16, 16), *torch.randn(2, 8, 3, 16, 16)
-    models = [ResNet(Model(width=8, gates="two_stream"))]
+    models = [GatedResNet(Model(width=8, gates="two_stream"))]
     models.append(copy.deepcopy(models[0]))
     for model, ssl in zip(models, (strong, other_strong), strict=True):
         model(torch.cat([weak, ssl]), ssl_rows=8)

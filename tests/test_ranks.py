@@ -54,7 +54,7 @@ def first_update(name, root, more):
         for group in step.optimizer.param_groups:
             group["lr"].fill_(0.1)
         step(images, labels)
-        return {str(index): value.contiguous() for index, value in enumerate(step.momentum())}
+        return {name: state["momentum_buffer"].contiguous() for name, state in step.optimizer_state().items()}
 
 
 def keys_of(case, slowed_by=1):
@@ -163,7 +163,7 @@ def test_run_goes_on_under_other_engines_and_ranks(image_root, tmp_path, alone):
     out, steps = tmp_path / "run", []
     for engine, count, step in ("zero3", 2, 1), ("ddp", 1, 3), ("zero2", 2, 4), ("zero3", 2, 5):
         launched(tmp_path, engine, count, run_case, image_root, out, "co2l", "smooth", None, step, status=143)
-        steps.append(Checkpoints(out / "checkpoints").load().phase.steps)
+        steps.append(Checkpoints(out / "checkpoints").load().phases[-1].steps)
     assert all(steps)
     launched(tmp_path, "ddp", 2, run_case, image_root, out, "co2l", "smooth")
     assert_same_run(out, "co2l", "smooth", alone)

@@ -12,6 +12,7 @@ import onward.run
 import tiny
 from onward import ranks
 from onward.storage.checkpoint import Checkpoints
+from onward.storage.models import whole_weights
 from onward.training.step import Step
 
 NAME = "c100_finetune"
@@ -99,7 +100,7 @@ def train_each_way(root, folder):
     for kind in "global", "per_rank":
         run = tiny.experiment(NAME, root, {"train.batch_norm": kind, "scenario.tasks": 1})
         list(run.run(Checkpoints()))
-        weights = {name: tensor.contiguous() for name, tensor in run.method.weights().items()}
+        weights = {name: tensor.contiguous() for name, tensor in whole_weights(run.method).items()}
         save_file(weights, folder / f"{kind}{ranks.index()}")
     tiny.signal_at_step(pytest.MonkeyPatch(), 1)
     command(root, folder / "run", {"train.batch_norm": "per_rank"})

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 import tiny
 from onward.loading.recipes import load_recipe
 from onward.storage.checkpoint import Checkpoints
+from onward.storage.models import whole_weights
+from onward.training.forward import weighed
 from onward.training.optimizer import set_learning_rate
-from onward.training.step import prepared_step, weighed
+from onward.training.step import prepared_step
 
 
 def second_task(root, name, more=None):
@@ -82,17 +84,20 @@ def test_pfr_with_a_teacher_on_batch_statistics(image_root):
     method, phase, images, labels = second_task(image_root, "c100_sl", {"method.strategy": "pfr"})
     h, h_bar = (
         view_by_view(images, method.backbone),
-        view_by_view(images, copy.deepcopy(method.teacher_backbone).train()),
+        view_by_view(images, copy.deepcopy(method.wrapper.teacher_backbone).train()),
     )
-    distillation = -sum(cos(method.predictor(a), b) for a, b in zip(h, h_bar, strict=True)) / 2
-    assert_same_loss(phase, images, labels, naive_objective("sl", method.learner, images, labels) + 10 * distillation)
+    distillation = -sum(cos(method.wrapper.distillation_predictor(a), b) for a, b in zip(h, h_bar, strict=True)) / 2
+    assert_same_loss(phase, images, labels, naive_objective("sl", method, images, labels) + 10 * distillation)
 
 
 @pytest.mark.parametrize("name", ["barlow", "simclr", "byol", "vicreg", "simsiam"])
 def test_cassle(image_root, name):
     method, phase, images, labels = second_task(image_root, f"c100_{name}", {"method.strategy": "cassle"})
-    p = [method.predictor(z) for z in view_by_view(images, method.backbone, method.learner.projector)]
-    teacher = copy.deepcopy(method.teacher_backbone).train(), copy.deepcopy(method.teacher_projector).train()
+    p = [method.wrapper.distillation_predictor(z) for z in view_by_view(images, method.backbone, method.projector)]
+    teacher = (
+        copy.deepcopy(method.wrapper.teacher_backbone).train(),
+        copy.deepcopy(method.wrapper.teacher_projector).train(),
+    )
     z_bar = view_by_view(images, *teacher)
     all_p, all_z_bar = torch.cat(p), torch.cat(z_bar)
     s, diagonal = F.normalize(all_p) @ F.normalize(all_z_bar).T / 0.2, torch.arange(16)
@@ -103,12 +108,12 @@ def test_cassle(image_root, name):
         "vicreg": 25 * (all_p - all_z_bar).square().mean(),
         "simsiam": -cos(all_p, all_z_bar),
     }[name]
-    assert_same_loss(phase, images, labels, naive_objective(name, method.learner, images, labels) + distillation)
+    assert_same_loss(phase, images, labels, naive_objective(name, method, images, labels) + distillation)
 
 
 def test_lwf_passes_features_through_every_old_projector_and_head(image_root):
     run = tiny.experiment("c100_slmlp", image_root, {"model.width": 8, "method.strategy": "lwf"})
-    learner, past = run.method.learner, []
+    learner, past = run.method, []
     for task, phase, images, labels in tiny.untrained_phases(run):
         if task.index == 2:
             actual = phase.loss(images, labels)["distillation"]
@@ -137,17 +142,17 @@ def test_lwf_passes_features_through_every_old_projector_and_head(image_root):
 def test_which_heads_are_fresh_in_a_new_task(image_root, name, more, fresh):
     run = tiny.experiment(name, image_root, more)
     with run.task(0) as (task, _):
-        list(run.method.phases(task))
-    before = copy.deepcopy(run.method.weights())
+        list(run.method.wrapped_phases(task))
+    before = copy.deepcopy(whole_weights(run.method))
     with run.task(1) as (task, _):
-        next(run.method.phases(task))
-    assert {k.split(".")[0] for k, now in run.method.weights().items() if not torch.equal(now, before[k])} == fresh
+        next(run.method.wrapped_phases(task))
+    assert {k.split(".")[0] for k, now in whole_weights(run.method).items() if not torch.equal(now, before[k])} == fresh
 
 
 def test_byols_target_follows_a_reset_projector(image_root):
     run = tiny.experiment("c100_byol", image_root, {"method.projector.reset": True})
     with run.task(1) as (task, _):
-        next(run.method.phases(task))
+        next(run.method.wrapped_phases(task))
     assert tiny.distance(run.method.teacher_projector.state_dict(), run.method.projector.state_dict()) == 0
 
 
@@ -156,11 +161,11 @@ def test_teacher_is_the_previous_model_and_does_not_move(image_root):
     next(run.run(Checkpoints()))
     previous = copy.deepcopy(run.method.backbone.state_dict())
     with run.task(1) as (task, feed):
-        phase = next(run.method.phases(task))
+        phase = next(run.method.wrapped_phases(task))
         with prepared_step(run.method, phase, run.hardware) as step:
             set_learning_rate(step.optimizer, 0.1)
             step(*next(feed.batches(task.samples[None, :8], phase.views, [0])))
-    assert tiny.distance(run.method.teacher_backbone.state_dict(), previous) == 0
+    assert tiny.distance(run.method.wrapper.teacher_backbone.state_dict(), previous) == 0
     assert tiny.distance(run.method.backbone.state_dict(), previous) > 0
 
 

@@ -87,7 +87,7 @@ def test_run_stopped_again_and_again_ends_the_same(image_root, tmp_path, unbroke
             break
         except Stopped as stopped:
             assert stopped.code == 128 + number
-            stopped_in.add(Checkpoints(tmp_path / "checkpoints").load().phase.index)
+            stopped_in.add(len(Checkpoints(tmp_path / "checkpoints").load().phases) - 1)
     assert stopped_in == set(range(phases))
     assert outcome(tmp_path) == unbroken(case)
 
@@ -140,7 +140,7 @@ def test_killed_run_ends_the_same(image_root, tmp_path, unbroken, seed):
 
 def flip_a_byte(path):
     stored = bytearray(path.read_bytes())
-    weights = torch.load(path)["phase"]["tensors"]["backbone.conv1.weight"]
+    weights = torch.load(path)["phases"][-1]["changed"]["backbone.conv1.weight"]
     stored[stored.index(bytes(weights.untyped_storage().tolist()))] ^= 1
     path.write_bytes(stored)
 
@@ -167,7 +167,7 @@ def test_damaged_checkpoint_gives_way_to_the_one_before(image_root, tmp_path, un
     DAMAGE[damage](path)
     monkeypatch.setattr(checkpoint.log, "warning", lambda message, *values: warnings.append(message % values))
     state = Checkpoints(tmp_path / "checkpoints").load()
-    assert (state.task, state.phase.steps) == (0, 6)
+    assert (state.task, state.phases) == (1, [])
     assert warnings == [f"The checkpoint {path} is damaged; going on from an earlier point."]
     assert not path.with_name("touched").exists()
     run("finetune", image_root, tmp_path)
@@ -181,25 +181,33 @@ def test_checkpoint_of_a_newer_format_is_refused(image_root, tmp_path):
         run("finetune", image_root, tmp_path)
 
 
-@pytest.mark.parametrize(("step", "named"), [(8, "classification, loss"), (11, "the weights")])
-def test_divergence_is_named_and_spares_the_checkpoint(image_root, tmp_path, unbroken, step, named):
+@pytest.mark.parametrize(("step", "epoch", "named"), [(8, 2, "classification, loss"), (11, 2, "the weights")])
+def test_divergence_is_named_and_spares_the_checkpoint(image_root, tmp_path, unbroken, step, epoch, named):
     """Step 11 is its task's last, so no loss shows what it has done."""
     steps, update = itertools.count(), Step.update
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match=f"task 2 .*: {named} stopped being"):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(UserError, match=f"task 2 .*, epoch {epoch}: {named} stopped being .* is kept"),
+    ):
         patch.setattr(Step, "update", lambda self, loss: update(self, loss * (torch.nan if next(steps) == step else 1)))
         run("finetune", image_root, tmp_path)
-    assert Checkpoints(tmp_path / "checkpoints").load().task == 0
+    assert Checkpoints(tmp_path / "checkpoints").load().phases == []
     run("finetune", image_root, tmp_path)
     assert outcome(tmp_path) == unbroken("finetune")
+
+
+def test_divergence_promises_no_checkpoint_where_there_is_none(train):
+    with pytest.raises(UserError, match=r"task 1 .train., epoch \d: .* finite\. Try a lower"):
+        train("c100_finetune", {"train.lr": 1e6, "train.first_lr": None, "train.epochs": 5})
 
 
 def test_fp16_scales_the_loss_and_skips_overflows(image_root, tmp_path, monkeypatch):
     steps, update = itertools.count(), Step.update
     monkeypatch.setattr(Step, "update", lambda self, loss: update(self, loss * (1e30 if next(steps) == 1 else 1)))
     stop("fp16", image_root, tmp_path, 2)
-    state = Checkpoints(tmp_path / "checkpoints").load().phase
+    state = Checkpoints(tmp_path / "checkpoints").load().phases[-1]
     assert state.scaler["scale"] < 2**16
-    assert all(tensor.isfinite().all() for tensor in state.tensors.values())
+    assert all(tensor.isfinite().all() for tensor in state.changed.values())
 
 
 def test_only_a_second_ctrl_c_cuts_the_saving_short():

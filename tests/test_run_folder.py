@@ -36,7 +36,7 @@ def finished(image_root, tmp_path_factory):
 def test_finished_run_leaves_the_documented_files(finished):
     assert {str(path.relative_to(finished)) for path in contents(finished)} == {
         *("recipe.yaml", "summary.json", "metrics.parquet", "predictions.parquet", "model.safetensors"),
-        *("tasks/01.safetensors", "tasks/02.safetensors"),
+        *("tasks/01.safetensors", "tasks/02.safetensors", "tasks/01.pt", "tasks/02.pt", "state.pt"),
     }
 
 

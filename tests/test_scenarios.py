@@ -81,7 +81,7 @@ def test_sequence_of_data_sets_with_svhn(image_root, tmp_path, train, monkeypatc
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ({"scenario.order": "seed1993"}, "orders 100 classes, but the data has 12"),
+        ({"scenario.order": "podnet_c100_1"}, "orders 100 classes, but the data has 12"),
         ({"scenario.order": "sed1993"}, "Did you mean 'seed1993'"),
         ({"scenario.order": [0, 0, 1]}, "each at most once"),
         ({"scenario.base": 13}, "scenario.base=13 is more than the 12 classes"),

@@ -100,7 +100,7 @@ def test_stopped_sweep_saves_its_runs_and_ends_the_same(sweep, tmp_path, alone, 
     assert "FAILED" not in output and "Traceback" not in output
     wait_for_jobs_to_end(folder)
     state = Checkpoints(next(folder.glob(stopped))).load()
-    assert (state.task, state.phase.steps) == saved_at
+    assert (state.task, state.phases[-1].steps) == saved_at
     sweep(*GRID)
     assert outcome(folder / LAST) == alone
 

@@ -3,17 +3,21 @@
 import itertools
 import re
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 from onward.data.scenario import open_datasets, plan_tasks
 from onward.loading.recipes import load_recipe
+from onward.runtime.signals import Stopped
 from onward.storage.checkpoint import Checkpoints
-from onward.training.step import enter_phase
+from onward.training.step import in_phase
 from onward.workflows.experiment import Experiment
 
 SIZE = {
@@ -81,13 +85,20 @@ def experiment(name, root, more=None):
     return Experiment(recipe, plan_tasks(recipe, open_datasets(recipe)))
 
 
+def stay_in_phase(method, phase):
+    with in_phase(method, phase):
+        modes = {module: module.training for module in method.modules()}
+    for module, mode in modes.items():
+        module.training = mode
+
+
 def untrained_phases(run):
     """Each task's phases with a batch for them. Weights are shaken in place of training, so teachers differ."""
     generator = torch.Generator().manual_seed(0)
     for index in range(len(run.tasks.stages)):
         with run.task(index) as (task, feed):
-            for phase in run.method.phases(task):
-                enter_phase(run.method, phase)
+            for phase in run.method.wrapped_phases(task):
+                stay_in_phase(run.method, phase)
                 with torch.no_grad():
                     for parameter in phase.parameters:
                         parameter += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
@@ -124,3 +135,27 @@ def distance(a, b):
     assert a.keys() == b.keys()
     flat_a, flat_b = (torch.cat([weights[name].flatten().double().cpu() for name in sorted(a)]) for weights in (a, b))
     return float((flat_a - flat_b).norm() / flat_b.norm())
+
+
+def common_rows(larger, smaller):
+    """Without the rows that a head has for further classes."""
+    return {name: value[tuple(map(slice, smaller[name].shape))] for name, value in larger.items()}, smaller
+
+
+def plugin(name):
+    return str(Path(__file__).parent / "plugins" / name)
+
+
+def stopped_at(step, run):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
+        signal_at_step(patch, step)
+        run()
+
+
+def stopped_every(steps, run):
+    """Call `run` until it finishes, and stop it each time after so many steps. Returns how often it was stopped."""
+    for stops in itertools.count():
+        with pytest.MonkeyPatch.context() as patch, suppress(Stopped):
+            signal_at_step(patch, steps)
+            run()
+            return stops

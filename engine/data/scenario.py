@@ -1,6 +1,6 @@
 """How a recipe cuts its data into tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from ..errors import UserError, suggestion
 from ..recipe import Recipe
 from . import Dataset, Split, open_dataset
+from .leaks import refuse_leaks_between
 from .protocols import ORDERS
 from .text import tidy
 
@@ -57,44 +58,81 @@ class TaskSequence:
     stages: list[Stage]  # those that are trained
     tested: list[range]  # the classes of every task, skipped ones too
     provenance: dict[str, Any]
+    transfer: dict[str, Part]  # by root
+    whole_classes: int  # as if `scenario.tasks` cut nothing off, as is the next
+    whole_tasks: int
+
+
+@dataclass(frozen=True)
+class Begun:
+    """Tasks that a run has trained. They stay as they were, whatever classes the data has gained."""
+
+    class_names: Sequence[str] = ()
+    stops: Sequence[int] = ()  # the number of classes after each task
 
 
 def within(labels: np.ndarray, classes: range) -> np.ndarray:
     return (classes.start <= labels) & (labels < classes.stop)
 
 
-def open_datasets(recipe: Recipe) -> list[Dataset]:
+def open_datasets(recipe: Recipe, optional_training: Collection[str] = ()) -> list[Dataset]:
     reading = recipe.data.model_dump(
         include={"class_level", "bit_depth", "test_split", "validation", "allow_test_copies"}
     )
-    return [open_dataset(root, recipe.data.classes, **reading) for root in recipe.data.roots]
+    roots, classes = recipe.data.roots, recipe.data.classes
+    return [open_dataset(root, classes, optional_training=optional_training, **reading) for root in roots]
 
 
-def plan_tasks(recipe: Recipe, datasets: Sequence[Dataset]) -> TaskSequence:
-    scenario, generator = recipe.scenario, np.random.default_rng(recipe.seed)
+def plan_tasks(recipe: Recipe, datasets: Sequence[Dataset], begun: Begun | None = None) -> TaskSequence:
+    """The whole scenario is planned and then cut short, so that `scenario.tasks` changes no task that it keeps."""
+    scenario, generator, begun = recipe.scenario, np.random.default_rng(recipe.seed), begun or Begun()
     names: list[str] = []
-    parts, stages = [], []
-    for dataset in datasets[: scenario.tasks]:
+    parts: list[Part] = []
+    stages: list[Stage] = []
+    whole_classes = whole_tasks = 0
+    for root, dataset in zip(recipe.data.roots, datasets, strict=True):
         if isinstance(recipe.data.root, list):
             order = list(range(len(dataset.class_names)))
-            tasks = [range(len(names), len(names) + len(order))]
+            tasks = [range(whole_classes, whole_classes + len(order))]
         else:
-            order = class_order(recipe, dataset.class_names)
-            tasks = cut_classes(recipe, len(order))
-            order = order[: tasks[-1].stop]
-        parts.append(relabel(dataset, order, len(names), scenario.test_per_class))
+            known = class_labels(begun.class_names, dataset.class_names)
+            order = [*dict.fromkeys([*known, *class_order(recipe, dataset.class_names)])]
+            tasks = cut_classes(recipe, len(order), begun.stops)
+        whole_classes, whole_tasks, first = tasks[-1].stop, whole_tasks + len(tasks), tasks[0].start
+        if scenario.tasks and len(stages) >= scenario.tasks:
+            continue
+        train = Labelled(dataset.train, arrivals(dataset, order, first)[dataset.train.labels])
+        stages += make_stages(recipe, train, tasks, generator)[: scenario.tasks]
+        order = order[: stages[-1].classes.stop - first]
+        parts.append(relabel(root, dataset, order, first, scenario.test_per_class))
         names += [dataset.class_names[label] for label in order]
-        stages += make_stages(recipe, parts[-1].train, tasks, generator)
     if scenario.skip >= len(stages):
         raise UserError(f"scenario.skip={scenario.skip} leaves none of the {len(stages)} tasks")
-    provenance = datasets[0].provenance
-    if len(datasets) > 1:
-        each = [dataset.provenance for dataset in datasets]
-        provenance = {"fingerprint": "+".join(one["fingerprint"] for one in each), "each": each}
-    return TaskSequence(names, parts, stages[scenario.skip :], [stage.classes for stage in stages], provenance)
+    if scenario.label_noise and (lone := [n for n, stage in enumerate(stages, 1) if len(stage.classes) == 1]):
+        raise UserError(
+            f"scenario.label_noise gives images another label of their task, and task {lone[0]} has one class: give "
+            "every task at least two, or leave the key out"
+        )
+    others = {
+        root: open_dataset(root, None, allow_test_copies=recipe.data.allow_test_copies)
+        for root in recipe.evaluation.transfer
+    }
+    if not recipe.data.allow_test_copies:
+        refuse_leaks_between(dict(zip(recipe.data.roots, datasets[: len(parts)], strict=False)), others)
+    transfer = {root: relabel(root, other, range(len(other.class_names))) for root, other in others.items()}
+    tested, provenance = [stage.classes for stage in stages], provenance_of(datasets, others)
+    return TaskSequence(names, parts, stages[scenario.skip :], tested, provenance, transfer, whole_classes, whole_tasks)
 
 
-def cut_classes(recipe: Recipe, classes: int) -> list[range]:
+def provenance_of(datasets: Sequence[Dataset], transfer: Mapping[str, Dataset]) -> dict[str, Any]:
+    each = [dataset.provenance for dataset in datasets]
+    own = each[0] if len(each) == 1 else {"fingerprint": "+".join(one["fingerprint"] for one in each), "each": each}
+    others = {root: other.provenance["fingerprint"] for root, other in transfer.items()}
+    return own | ({"transfer": others} if others else {})
+
+
+def cut_classes(recipe: Recipe, classes: int, stops: Sequence[int] = ()) -> list[range]:
+    """All tasks, of which the first end at `stops`."""
     scenario = recipe.scenario
     base = scenario.base or scenario.increment
     if scenario.kind == "data" and scenario.tasks:
@@ -102,14 +140,28 @@ def cut_classes(recipe: Recipe, classes: int) -> list[range]:
     if base > classes:
         key = "base" if scenario.base else "increment"
         raise UserError(f"scenario.{key}={base} is more than the {classes} classes of {recipe.data.root}")
-    tasks = [range(start, stop) for start, stop in pairwise([0, *range(base, classes, scenario.increment), classes])]
-    return [range(classes)] * len(tasks) if scenario.kind == "data" else tasks[: scenario.tasks]
+    *earlier, last = stops or [base]
+    bounds = [0, *earlier, *range(last, classes, scenario.increment), classes]
+    tasks = [range(start, stop) for start, stop in pairwise(bounds)]
+    return [range(classes)] * len(tasks) if scenario.kind == "data" else tasks
 
 
-def relabel(dataset: Dataset, order: Sequence[int], first: int = 0, test_per_class: int | None = None) -> Part:
-    classes = range(first, first + len(order))
-    arrival = np.full(len(dataset.class_names), UNUSED)
-    arrival[list(order)] = classes
+def arrivals(dataset: Dataset, order: Sequence[int], first: int) -> np.ndarray:
+    """The run's label for each of the data set's. The last entry serves samples that are `UNUSED` already."""
+    arrival = np.full(len(dataset.class_names) + 1, UNUSED)
+    arrival[list(order)] = range(first, first + len(order))
+    return arrival
+
+
+def relabel(
+    root: str, dataset: Dataset, order: Sequence[int], first: int = 0, test_per_class: int | None = None
+) -> Part:
+    if len(order) < 2:
+        raise UserError(
+            f"only one class of {root} would be tested, '{dataset.class_names[order[0]]}', so any model would score "
+            "100%: at least two classes are needed. Check the folder, data.classes and the `scenario` keys."
+        )
+    classes, arrival = range(first, first + len(order)), arrivals(dataset, order, first)
     train, test = (Labelled(split, arrival[split.labels]) for split in (dataset.train, dataset.test))
     if test_per_class:
         for label in classes:
@@ -145,9 +197,11 @@ def class_order(recipe: Recipe, names: Sequence[str]) -> list[int]:
         return list(range(classes))
     if isinstance(order, int):
         return torch.randperm(classes, generator=torch.Generator().manual_seed(order)).tolist()
+    if order == "seed1993":  # as PyCIL shuffles
+        return np.random.RandomState(1993).permutation(classes).tolist()
     if isinstance(order, str):
         if order not in ORDERS:
-            hint = suggestion(order, ["natural", "seed", *ORDERS])
+            hint = suggestion(order, ["natural", "seed", "seed1993", *ORDERS])
             raise UserError(f"scenario.order: there is no order '{order}'. {hint}")
         if len(ORDERS[order]) != classes:
             raise UserError(
@@ -162,3 +216,10 @@ def class_order(recipe: Recipe, names: Sequence[str]) -> list[int]:
     if not labels or len(set(labels)) < len(labels) or max(labels) >= classes:
         raise UserError(f"scenario.order must list class names, or labels from 0 to {classes - 1}, each at most once")
     return labels
+
+
+def class_labels(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+    label_of = {name: label for label, name in enumerate(names)}
+    if missing := [name for name in wanted if name not in label_of]:
+        raise UserError(f"the data has no class '{missing[0]}', which the earlier run has learned: add its images")
+    return [label_of[name] for name in wanted]

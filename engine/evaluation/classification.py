@@ -6,21 +6,22 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from .. import ranks
 from ..data.scenario import within
-from ..methods.base import Task
+from ..methods.base import Method
+from ..methods.task import Task
 from .evaluator import Evaluator, Result, curves, percent
 
 
 class ClassificationEvaluator(Evaluator):
     @torch.no_grad()
-    def after_task(self, task: Task) -> tuple[Result, pa.Table]:
+    def after_task(self, method: Method, task: Task) -> tuple[Result, pa.Table]:
         test, seen = self.tasks.parts[0].test, task.classes.stop
         samples = test.samples_in(range(seen))
-        features, labels = self.features(test, samples), test.labels[samples]
-        predicted = {
-            name: scorer(features)[:, :seen].argmax(1).cpu().numpy()
-            for name, scorer in self.method.scorers(task).items()
-        }
+        features, labels = self.features(method, test, samples), test.labels[samples]
+        with ranks.alone():
+            scorers = method.scorers(task)
+        predicted = {name: scorer(features)[:, :seen].argmax(1).cpu().numpy() for name, scorer in scorers.items()}
         of_task = [within(labels, classes) for classes in self.tasks.tested[: task.index + 1]]
         scores = {
             name: {"accuracy": percent(guess == labels), "by_task": [percent((guess == labels)[m]) for m in of_task]}

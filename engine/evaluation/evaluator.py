@@ -8,7 +8,9 @@ import pyarrow as pa
 from torch import Tensor
 
 from ..data.scenario import Labelled, TaskSequence
-from ..methods.base import Method, Task
+from ..methods.base import Method
+from ..methods.task import Task
+from ..recipe import Recipe
 from ..runtime.hardware import Hardware
 from ..training.feed import Feed, open_feed
 from .features import extract
@@ -23,21 +25,21 @@ def percent(correct: np.ndarray | Tensor) -> float:
 class Evaluator(ExitStack):
     """Holds its images for the length of a `with` block, so that they are decoded once for all tasks."""
 
-    def __init__(self, method: Method, tasks: TaskSequence, hardware: Hardware) -> None:
+    def __init__(self, recipe: Recipe, tasks: TaskSequence, hardware: Hardware) -> None:
         super().__init__()
-        self.recipe, self.method, self.tasks, self.hardware = method.recipe, method, tasks, hardware
+        self.recipe, self.tasks, self.hardware = recipe, tasks, hardware
         self.feeds: dict[Labelled, Feed] = {}
         self.kept: dict[str, Tensor] = {}  # what a later task's evaluation needs; checkpoints carry it
 
-    def features(self, source: Labelled, samples: np.ndarray) -> Tensor:
+    def features(self, method: Method, source: Labelled, samples: np.ndarray) -> Tensor:
         if source not in self.feeds:
             self.feeds[source] = self.enter_context(open_feed(source, source.samples, self.recipe.data, self.hardware))
-        return extract(self.method.backbone, self.hardware, self.feeds[source], samples, self.recipe.test_view)
+        return extract(method, self.hardware, self.feeds[source], samples, self.recipe.test_view)
 
-    def after_epoch(self, epoch: int) -> dict[str, float]:
+    def after_epoch(self, method: Method, epoch: int) -> dict[str, float]:
         return {}
 
-    def after_task(self, task: Task) -> tuple[Result, pa.Table]:
+    def after_task(self, method: Method, task: Task) -> tuple[Result, pa.Table]:
         """The task's result and the test predictions.
 
         The result's `scores` maps names to an `accuracy` and a list `by_task`. The first is the run's accuracy.

@@ -6,17 +6,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.augment import View
-from ..methods.base import Losses, Method, Phase, Plan, Task
-from ..models.backbones import Backbone
+from ..methods.base import Method
+from ..methods.phase import Losses, Phase
+from ..methods.task import Plan, Task
 from ..models.heads import LinearHead
-from ..recipe import Optimization, Recipe
+from ..recipe import Optimization
 
 
 class LinearProbe(Method):
-    def __init__(self, recipe: Recipe, backbone: Backbone, classes: range, optimization: Optimization) -> None:
-        super().__init__(recipe, Plan(classes.stop, tasks=1))
-        self.backbone, self.first_class, self.optimization = backbone, classes.start, optimization
-        self.head = LinearHead(backbone.feature_width, len(classes))
+    def __init__(self, probed: Method, width: int, classes: range, optimization: Optimization) -> None:
+        super().__init__(probed.recipe, Plan(classes.stop, tasks=1))
+        self.probed, self.backbone = probed, probed.backbone
+        self.first_class, self.optimization = classes.start, optimization
+        self.head = LinearHead(width, len(classes))
 
     def phases(self, task: Task) -> Iterator[Phase]:
         yield Phase(
@@ -30,4 +32,5 @@ class LinearProbe(Method):
         )
 
     def loss(self, images: Tensor, labels: Tensor) -> Losses:
-        return {"classification": F.cross_entropy(self.head(self.backbone(images).features), labels - self.first_class)}
+        outputs = self.head(self.probed.evaluated_features(images))
+        return {"classification": F.cross_entropy(outputs, labels - self.first_class)}

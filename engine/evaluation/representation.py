@@ -1,7 +1,6 @@
 """Marczak et al.'s evaluation of a backbone. Each model's features are extracted once, for all analyses."""
 
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 from typing import Self
 
@@ -10,17 +9,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from ..data import open_dataset
-from ..data.scenario import Part, TaskSequence, relabel
+from ..data.scenario import Part
 from ..kernels.augment import View
-from ..methods.base import Method, Task
-from ..runtime.hardware import Hardware
+from ..methods.base import Method
+from ..methods.task import Task
 from ..runtime.seeding import seeded
-from ..storage.checkpoint import Checkpoints
+from ..storage.state import MethodState
 from ..training.feed import open_feed
 from ..training.loop import Trainer
 from .evaluator import Evaluator, Result, curves, percent
-from .features import extract
+from .features import TaskReader, extract
 from .geometry import class_means, linear_cka, nearest_mean, spectrum
 from .knn import FIXED, PROBES, knn
 from .linear_probe import LinearProbe
@@ -56,26 +54,22 @@ def by_probe(accuracies: list[float]) -> dict[str, float]:
 
 
 class RepresentationEvaluator(Evaluator):
-    def __init__(self, method: Method, tasks: TaskSequence, hardware: Hardware) -> None:
-        super().__init__(method, tasks, hardware)
-        others = {root: open_dataset(root, None) for root in self.recipe.evaluation.transfer}
-        self.others = {root: relabel(other, range(len(other.class_names))) for root, other in others.items()}
+    def embed(self, method: Method, part: Part) -> Embedded:
+        return Embedded.of(part, *(self.features(method, source, source.samples) for source in (part.train, part.test)))
 
-    def embed(self, part: Part) -> Embedded:
-        return Embedded.of(part, *(self.features(source, source.samples) for source in (part.train, part.test)))
-
-    def after_epoch(self, epoch: int) -> dict[str, float]:
+    def after_epoch(self, method: Method, epoch: int) -> dict[str, float]:
         every = self.recipe.evaluation.online_every
         if not every or (epoch + 1) % every:
             return {}
-        return {"online_knn": fmean(self.embed(part).probe()[0][FIXED] for part in self.tasks.parts)}
+        return {"online_knn": fmean(self.embed(method, part).probe()[0][FIXED] for part in self.tasks.parts)}
 
-    def after_task(self, task: Task) -> tuple[Result, pa.Table]:
-        return self.analyse(task.index)
+    def after_task(self, method: Method, task: Task) -> tuple[Result, pa.Table]:
+        return self.analyse(method, task.index)
 
-    def analyse(self, task: int) -> tuple[Result, pa.Table]:
+    def analyse(self, method: Method, task: int) -> tuple[Result, pa.Table]:
+        self.hardware.place(method)
         parts = self.tasks.parts
-        embedded = {part.classes: self.embed(part) for part in parts}
+        embedded = {part.classes: self.embed(method, part) for part in parts}
         whole, predictions = zip(*(embedded[part.classes].probe() for part in parts), strict=True)
         accuracies = {part.classes: scores for part, scores in zip(parts, whole, strict=True)}
         for classes in self.tasks.tested:
@@ -96,7 +90,7 @@ class RepresentationEvaluator(Evaluator):
             "spectrum": spectrum(queries),
         }
         if task == len(self.tasks.stages) - 1:
-            result |= self.final_analyses(embedded)
+            result |= self.final_analyses(method, embedded)
         samples = np.concatenate([part.test.samples for part in parts])
         labels = np.concatenate([part.test.labels[part.test.samples] for part in parts])
         columns = {"task": np.full(len(samples), task), "sample": samples, "label": labels}
@@ -106,44 +100,48 @@ class RepresentationEvaluator(Evaluator):
         """Nearest-mean accuracy on the first task, with the means taken right after it and with today's."""
         today = class_means(first.bank, first.bank_labels - first_class)
         old = self.kept.setdefault("class_means", today.cpu()).to(today.device)
+        comparable = {"old_means": old} if old.shape == today.shape else {}  # the features may have grown
         return {
             name: percent(nearest_mean(first.queries, means) == first.labels - first_class)
-            for name, means in {"old_means": old, "new_means": today}.items()
+            for name, means in (comparable | {"new_means": today}).items()
         }
 
     def cka_to_earlier_models(self, queries: Tensor, task: int) -> list[float]:
         self.kept[f"queries_{task}"] = queries.cpu()
         return [linear_cka(self.kept[f"queries_{earlier}"].to(queries.device), queries) for earlier in range(task)]
 
-    def final_analyses(self, embedded: dict[range, Embedded]) -> Result:
+    def final_analyses(self, method: Method, embedded: dict[range, Embedded]) -> Result:
         result: Result = {}
         if self.recipe.evaluation.linear_probe:
-            result["linear_probe"] = [self.linear_probe(part, embedded[part.classes]) for part in self.tasks.parts]
-        if self.others:
-            result["transfer"] = {root: self.transfer(part) for root, part in self.others.items()}
+            result["linear_probe"] = [
+                self.linear_probe(method, part, embedded[part.classes]) for part in self.tasks.parts
+            ]
+        if self.tasks.transfer:
+            result["transfer"] = {root: self.transfer(method, part) for root, part in self.tasks.transfer.items()}
         return result
 
-    def linear_probe(self, part: Part, embedded: Embedded) -> float:
-        assert self.recipe.evaluation.linear_probe
+    def linear_probe(self, method: Method, part: Part, embedded: Embedded) -> float:
+        optimization, feed = self.recipe.evaluation.linear_probe, self.feeds[part.train]
+        assert optimization
         with seeded(self.recipe.seed):
-            probe = LinearProbe(self.recipe, self.method.backbone, part.classes, self.recipe.evaluation.linear_probe)
-        feed = self.feeds[part.train]
-        task = Task(0, part.classes, feed.samples, feed.labels, partial(extract, probe.backbone, self.hardware, feed))
-        Trainer(probe.to(self.hardware.device), self.hardware, Checkpoints()).learn(task, feed)
+            probe = LinearProbe(method, embedded.queries.shape[1], part.classes, optimization)
+        task = Task(0, part.classes, feed.samples, feed.labels, TaskReader(probe, self.hardware, feed, 0))
+        Trainer(MethodState(probe), self.hardware).learn(task, feed)
         return percent(probe.head(embedded.queries).argmax(1) == embedded.labels - part.classes.start)
 
-    def transfer(self, part: Part) -> Result:
+    def transfer(self, method: Method, part: Part) -> Result:
         features = []
         for source in part.train, part.test:
             with open_feed(source, source.samples, self.recipe.data, self.hardware) as feed:
                 view = View(interpolation="bicubic")
-                features.append(extract(self.method.backbone, self.hardware, feed, feed.samples, view))
+                features.append(extract(method, self.hardware, feed, feed.samples, view))
         accuracies, _ = Embedded.of(part, *features).probe()
         return {"knn": accuracies[FIXED], "best_knn": max(accuracies), "probes": by_probe(accuracies)}
 
     def overall(self, results: list[Result]) -> Result:
         matrix, first = curves(results)["accuracy_matrix"], self.recipe.scenario.skip
-        return {"forgetting": matrix[0][first] - matrix[-1][first]} if len(matrix) > 1 else {}
+        is_measured = len(matrix) > 1 and len(self.tasks.tested[first]) > 1  # among one class, any model scores 100
+        return {"forgetting": matrix[0][first] - matrix[-1][first]} if is_measured else {}
 
 
 def first_task_effects(matrix: list[list[float]], without_first: list[list[float]]) -> Result:

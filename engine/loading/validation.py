@@ -5,6 +5,7 @@ from functools import lru_cache
 from pydantic import ValidationError, create_model
 
 from ..errors import UserError
+from ..methods.incremental.gates import GatedOptions
 from ..recipe import MethodOptions, Model, Recipe
 from .classes import backbone_options, method_class
 from .code_digests import code_digest
@@ -19,6 +20,8 @@ def validate(tree: Tree) -> Recipe:
         raise UserError(explain_missing_method(tree))
     method = options_class(method_class(str(name)), MethodOptions)
     model = Model if backbone is None else backbone_options(str(backbone))
+    if model is Model and value_at(tree, "model", "gates") not in (None, "none"):
+        model = GatedOptions
     if tree.get("code_digest") is None:
         tree = tree | {"code_digest": code_digest(name, backbone)}
     views = tree.get("views")

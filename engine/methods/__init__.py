@@ -1,6 +1,6 @@
 """The methods, by the name that `method.name` gives them."""
 
-from .base import Losses, Method, Phase, Plan, Task
+from .base import Method, frozen_copy, teacher_copy
 from .incremental.baseline import Baseline, Pass
 from .incremental.co2l import Co2L
 from .incremental.icarl import ICaRL
@@ -8,13 +8,29 @@ from .incremental.il import BSCE, ILBaseline
 from .incremental.podnet import PODNet
 from .incremental.references import FineTuning, Joint, Replay
 from .incremental.ucir import UCIR
+from .phase import Group, Losses, Phase
 from .representation.contrastive import SimCLR, SupCon
-from .representation.objective import Objective
+from .representation.objective import Objective, ObjectiveOptions
 from .representation.predictive import BYOL, SimSiam
 from .representation.redundancy import BarlowTwins, VICReg
 from .representation.supervised import SL, SLMLP, TReX
+from .task import Plan, Task
 
-__all__ = ["METHODS", "Baseline", "Losses", "Method", "Objective", "Pass", "Phase", "Plan", "Task"]
+__all__ = [
+    "METHODS",
+    "Baseline",
+    "Group",
+    "Losses",
+    "Method",
+    "Objective",
+    "ObjectiveOptions",
+    "Pass",
+    "Phase",
+    "Plan",
+    "Task",
+    "frozen_copy",
+    "teacher_copy",
+]
 
 METHODS: dict[str, type[Method]] = {
     "finetune": FineTuning,

@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import UserError
 from .norm import Norm, per_view
-from .resnet import Encoding, Gate
+from .protocol import Encoding
 
 PLAIN_KINDS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
@@ -25,6 +25,7 @@ class BatchNorm(Norm):
             )
         self.weight, self.bias, self.momentum, self.eps = layer.weight, layer.bias, layer.momentum, layer.eps
         self.running_mean[0], self.running_var[0] = layer.running_mean, layer.running_var
+        self.training = layer.training
         self.drop, self.act = (layer.get_submodule(n) if with_activation else nn.Identity() for n in ("drop", "act"))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
@@ -39,18 +40,15 @@ def adopt_batch_norms(model: nn.Module) -> None:
 
 
 class Adapted(nn.Module):
-    """A backbone from any module that maps images to features. It has no maps and no gates."""
+    """A backbone from any module that maps images to features. It gives no maps."""
 
     def __init__(self, network: nn.Module, feature_width: int) -> None:
         super().__init__()
         self.network, self.feature_width = network, feature_width
-        self.gates: list[Gate] = []
         adopt_batch_norms(self)
         self.has_batch_norm = any(isinstance(layer, Norm) for layer in self.modules())
 
-    def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> Encoding:
-        assert not ssl_rows  # only the framework has any, and it needs gates
+    def forward(self, images: Tensor, views: int = 1) -> Encoding:
         # A call for each view, because only the network knows which of a layer's rows belong to which image.
         parts = images.chunk(views) if self.has_batch_norm and self.training else [images]
-        features = torch.cat([self.network(part) for part in parts]).float()
-        return Encoding(features, [], [], features[:0])
+        return Encoding(torch.cat([self.network(part) for part in parts]).float())

@@ -1,10 +1,11 @@
 """The backbone that `model.backbone` names: one of Onward's ResNets, a timm model, or a user's own."""
 
 from ..recipe import Model, Recipe
-from .adapted import Adapted
+from .protocol import Backbone, Encoding
 from .resnet import ResNet
+from .weights import load_weights, network_of
 
-Backbone = ResNet | Adapted
+__all__ = ["Backbone", "BackboneOptions", "Encoding", "build_backbone"]
 
 
 class BackboneOptions(Model):
@@ -15,5 +16,11 @@ class BackboneOptions(Model):
 
 
 def build_backbone(recipe: Recipe) -> Backbone:
+    """A new backbone, as the recipe's `model` section describes it."""
     options = recipe.model
-    return options.make_backbone(recipe) if isinstance(options, BackboneOptions) else ResNet(options)
+    backbone = options.make_backbone(recipe) if isinstance(options, BackboneOptions) else ResNet(options)
+    if options.weights:
+        load_weights(backbone, options.weights)
+    if options.frozen:
+        network_of(backbone).requires_grad_(False)
+    return backbone

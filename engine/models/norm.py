@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -13,24 +12,18 @@ from torch import Tensor, nn
 from .. import ranks
 
 
-class Statistics(IntEnum):
-    PLAIN = 0
-    GATED = 1
-    SSL = 2
-
-
 class Group(NamedTuple):
     """Consecutive rows that are normalised together."""
 
     rows: int
-    statistics: int = Statistics.PLAIN.value
+    statistics: int = 0  # which set of running statistics
 
 
 Groups = tuple[Group, ...]
 
 
-def per_view(rows: int, views: int, statistics: Statistics = Statistics.PLAIN) -> Groups:
-    return tuple(Group(rows // views, statistics.value) for _ in range(views))
+def per_view(rows: int, views: int, statistics: int = 0) -> Groups:
+    return tuple(Group(rows // views, statistics) for _ in range(views))
 
 
 class Norm(nn.Module):

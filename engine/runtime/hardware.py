@@ -15,6 +15,7 @@ from ..recipe import Train
 from .network import choose_gloo_interface
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MOST_GRAPHS = 10_000
 ZERO_BUCKET_VALUES = 2**24  # DeepSpeed's default would set 2 GB aside
 
 
@@ -54,6 +55,8 @@ class Hardware:
         self.zero_stage = self.configure_deepspeed() if self.deepspeed else 0
         if self.compiler and ranks.count() > 1:
             torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
+        if self.compiler:  # a network that grows has a graph for each task
+            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MOST_GRAPHS
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = self.precision != "fp32"  # PyTorch would round fp32 convolutions
 
@@ -72,7 +75,7 @@ class Hardware:
         if zero.get("stage") not in (1, 2, 3):
             raise UserError("DeepSpeed without ZeRO is DDP: launch with --zero_stage 1, 2 or 3, or without DeepSpeed")
         if any(zero.get(key, {}).get("device", "none") != "none" for key in ("offload_optimizer", "offload_param")):
-            raise UserError("DeepSpeed's offloading needs its own Adam, and recipes use SGD: launch without offloading")
+            raise UserError("DeepSpeed's offloading needs an optimiser of its own: launch without offloading")
         if sections := [key for key in ("optimizer", "scheduler") if key in config]:
             raise UserError(f"the recipe sets the {' and '.join(sections)}: take that out of the DeepSpeed config")
         if self.precision == "fp16":

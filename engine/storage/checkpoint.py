@@ -7,70 +7,66 @@ import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from .. import ranks
 from ..errors import UserError
-from ..methods.base import Method, Phase
 from ..runtime.files import replacing
 from ..runtime.progress import log
 from ..runtime.signals import Stopped, StopSignals
-from ..training.step import Step
+from .migrations import migrated_checkpoint
+from .state import Snapshot
 
-FORMAT = 1
+FORMAT = 2
 STEPS_BETWEEN_VOTES = 8
 
+# By the parameter's name or, from format 1, by its position in the phase.
+OptimizerState = dict[str | int, dict[str, Tensor]]
 
-@dataclass
+
+@dataclass(frozen=True)
 class PhaseState:
-    index: int
+    """What training has done in one phase."""
+
     steps: int
-    samples: Tensor
-    tensors: dict[str, Tensor]  # the method's parameters and all its buffers, teachers included
-    remembered: Tensor
-    momentum: list[Tensor]
-    totals: dict[str, Tensor]
-    scaler: dict[str, Any]
-
-    @classmethod
-    def of(cls, method: Method, phase: Phase, step: Step, index: int, steps: int) -> Self:
-        samples, remembered = torch.from_numpy(phase.samples), torch.from_numpy(method.remembered())
-        totals = {name: ranks.mean(total) for name, total in step.totals.items()}
-        return cls(
-            index, steps, samples, tensors_of(method), remembered, step.momentum(), totals, step.scaler.state_dict()
-        )
-
-    def restore(self, method: Method, labels: np.ndarray) -> None:
-        for name, tensor in tensors_of(method).items():
-            tensor.copy_(self.tensors[name])
-        method.remember(self.remembered.numpy(), labels[self.remembered.numpy()])
-
-    def restore_step(self, step: Step) -> None:
-        step.set_momentum(self.momentum)
-        step.totals = {name: total.to(step.hardware.device, copy=True) for name, total in self.totals.items()}
-        if self.scaler:
-            step.scaler.load_state_dict(self.scaler)
+    changed: dict[str, Tensor]  # the method's tensors that differ from those at the phase's start
+    optimizer: OptimizerState = field(default_factory=dict)
+    totals: dict[str, Tensor] = field(default_factory=dict)
+    scaler: dict[str, Any] = field(default_factory=dict)
+    samples: Tensor | None = None  # only from format 1, as is the next
+    remembered: Tensor | None = None
 
 
 @dataclass
 class RunState:
+    """To resume, the method is set to `start`, and its code for the task runs again with `phases` in place of training.
+
+    So its local variables come back too. No tensor here is ever changed in place.
+    """
+
     task: int = 0
     metrics: list[dict[str, Any]] = field(default_factory=list)  # a row for each epoch
     results: list[dict[str, Any]] = field(default_factory=list)  # one for each finished task
-    kept_momentum: list[Tensor] = field(default_factory=list)
+    kept_optimizer: OptimizerState = field(default_factory=dict)
     kept_for_evaluation: dict[str, Tensor] = field(default_factory=dict)
-    phase: PhaseState | None = None
+    start: Snapshot | None = None  # the method before the task
+    phases: list[PhaseState] = field(default_factory=list)
 
+    def content(self) -> dict[str, Any]:
+        """Unaffected by later changes to the state."""
+        nested = {"start": self.start and vars(self.start), "phases": [vars(phase) for phase in self.phases]}
+        return {name: copy(value) for name, value in vars(self).items()} | nested
 
-def tensors_of(method: Method) -> dict[str, Tensor]:
-    return {name: tensor.detach() for name, tensor in (*method.named_parameters(), *method.named_buffers())}
+    @classmethod
+    def of(cls, content: dict[str, Any]) -> Self:
+        start, phases = Snapshot(**content["start"]), [PhaseState(**phase) for phase in content["phases"]]
+        return replace(cls(**content), start=start, phases=phases)
 
 
 class Checkpoints:
@@ -116,16 +112,11 @@ class Checkpoints:
     def start_writing(self, state: RunState) -> None:
         if self.folder:
             self.wait()
-            content = {"format": FORMAT, **vars(state), "phase": vars(state.phase)}
-            copied = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), content)
-            self.writing = self.writer.submit(self.write, self.folder, copied)
+            self.writing = self.writer.submit(self.write, self.folder, {"format": FORMAT, **state.content()})
 
     def write(self, folder: Path, content: dict[str, Any]) -> None:
         older = self.paths()
-        serialised = io.BytesIO()  # torch.save would report a full disk as an unreadable RuntimeError
-        torch.save(content, serialised)
-        with replacing(folder / f"{int(older[0].stem) + 1 if older else 1:06}.pt") as file:
-            file.write(serialised.getbuffer())
+        write_whole(folder / f"{int(older[0].stem) + 1 if older else 1:06}.pt", content)
         for path in older[1:]:
             path.unlink()
 
@@ -139,7 +130,7 @@ class Checkpoints:
 
     def load(self) -> RunState | None:
         # On the first rank, as the other nodes need not see the folder.
-        return ranks.on_first(lambda: self.read_newest() or self.head_start())
+        return ranks.on_first(self.read_newest) or self.head_start()
 
     def read_newest(self) -> RunState | None:
         for path in self.paths():
@@ -147,11 +138,18 @@ class Checkpoints:
             if content is None:
                 log.warning("The checkpoint %s is damaged; going on from an earlier point.", path)
                 path.replace(path.with_suffix(".damaged"))
-            elif content.pop("format") > FORMAT:
+            elif (version := content.pop("format")) > FORMAT:
                 raise UserError(f"{path} was written by a newer Onward: upgrade to go on with this run")
             else:
-                return RunState(phase=PhaseState(**content.pop("phase")), **content)
+                return RunState.of(migrated_checkpoint(content) if version == 1 else content)
         return None
+
+
+def write_whole(path: Path, content: dict[str, Any]) -> None:
+    serialised = io.BytesIO()  # torch.save would report a full disk as an unreadable RuntimeError
+    torch.save(content, serialised)
+    with replacing(path) as file:
+        file.write(serialised.getbuffer())
 
 
 def read_if_whole(path: Path) -> dict[str, Any] | None:

@@ -2,15 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import safetensors.torch
 from filelock import FileLock, Timeout
-from torch import Tensor
 
 from ..errors import UserError
 from ..loading.differences import differing_keys, flatten
@@ -18,6 +15,7 @@ from ..loading.recipes import load_recipe, override, write_recipe
 from ..loading.yaml_files import read_yaml
 from ..recipe import Recipe
 from ..runtime.files import replacing, typed_path
+from .migrations import migrated_recipe
 from .provenance import LAST_RECIPE_KEY, Data, data_differences
 from .summary import FORMAT, Summary, has_results, read_summary, without_summary
 
@@ -25,7 +23,7 @@ from .summary import FORMAT, Summary, has_results, read_summary, without_summary
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = typed_path(path)
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints, self.last_model = self.path / "checkpoints", self.path / "model.safetensors"
         self.lock = FileLock(self.path / ".lock", timeout=0)
 
     def claim(self, recipe: Recipe, data: Data) -> Summary | None:
@@ -81,11 +79,11 @@ class RunFolder:
         tree = read_yaml(path)
         if not (isinstance(tree, dict) and isinstance(dict(flatten(tree)).get(LAST_RECIPE_KEY), list)):
             raise UserError(f"the run in {self.path} has lost the end of its recipe.yaml: {fix}")
-        return load_recipe(path)
+        return migrated_recipe(load_recipe(path), tree)
 
     def lost_files(self) -> list[str]:
         """Of a finished run, those that are missing, and the tables that cannot be opened."""
-        models = [self.path / "model.safetensors", *map(self.model_path, range(len(self.summary()["tasks"])))]
+        models = [self.last_model, *map(self.model_path, range(len(self.summary()["tasks"])))]
         lost = [str(path.relative_to(self.path)) for path in models if not path.exists()]
         for name in "metrics.parquet", "predictions.parquet":
             try:
@@ -110,6 +108,20 @@ class RunFolder:
     def summary(self) -> Summary:
         return read_summary(self.path)
 
+    def chosen_task(self, task: int | None) -> int:
+        """Counted from 1, and by default the last. It has a saved model."""
+        summary = self.summary()
+        done = len(summary["tasks"])
+        if task is None and not summary["finished"]:
+            raise UserError(f"the run in {self.path} has not finished: run its command again first, or give --task")
+        if task is not None and not 1 <= task <= done:
+            raise UserError(
+                f"there is no model for --task {task}: {self.path} has finished {done} tasks, counted from 1"
+            )
+        if "classes" not in summary["tasks"][(task or done) - 1]:
+            raise UserError(f"{self.path / 'summary.json'} is damaged (a task lacks its number of classes)")
+        return task or done
+
     def model_path(self, task: int) -> Path:
         return self.path / "tasks" / f"{task + 1:02}.safetensors"
 
@@ -119,11 +131,9 @@ class RunFolder:
 
     def write_summary(self, summary: Summary) -> None:
         with replacing(self.path / "summary.json") as file:
-            file.write(json.dumps({"onward_run_format": FORMAT, **summary}, indent=2).encode())
+            file.write(json.dumps({**summary, "onward_run_format": FORMAT}, indent=2).encode())
 
-    def write_task(self, task: int, weights: Mapping[str, Tensor], predictions: pa.Table) -> None:
-        with replacing(self.model_path(task)) as file:
-            file.write(safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in weights.items()}))
+    def write_predictions(self, task: int, predictions: pa.Table) -> None:
         earlier = [self.predictions_before(task)] if task else []
         with replacing(self.path / "predictions.parquet") as file:
             pq.write_table(pa.concat_tables([*earlier, predictions]), file)
@@ -134,8 +144,6 @@ class RunFolder:
             pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in columns}), file)
 
     def finish(self, summary: Summary) -> None:
-        with replacing(self.path / "model.safetensors") as file:
-            file.write(self.model_path(len(summary["tasks"]) - 1).read_bytes())
         self.write_summary(summary)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
@@ -145,7 +153,8 @@ def for_saved_models(trained: Recipe, vouched_digest: str | None = None) -> Reci
 
     Code that was edited since is refused, unless the user vouches for it by naming the run's own digest.
     """
-    recipe = override(trained, {"model.pretrained": False} if hasattr(trained.model, "pretrained") else {})
+    untrained = {"model.pretrained": False} if hasattr(trained.model, "pretrained") else {}
+    recipe = override(trained, {"model.weights": None, **untrained})
     if trained.code_digest not in (None, recipe.code_digest, vouched_digest):
         raise UserError(
             "the code of this run's method or backbone has been edited since it trained, so its weights may compute "

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from ..errors import UserError
 from .provenance import Provenance
 
-FORMAT = 1
+FORMAT = 2
 
 T = TypeVar("T")
 

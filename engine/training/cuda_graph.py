@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 WARM_UP_STEPS = 2  # they compile, autotune and allocate, none of which may happen during a capture
 
@@ -22,28 +23,29 @@ class Graphed:
         self.step = step
         self.calls = 0
         self.graph = torch.cuda.CUDAGraph()
-        self.inputs: list[Tensor] = []
+        self.inputs: tuple = ()
 
-    def __call__(self, *inputs: Tensor) -> None:
+    def __call__(self, *inputs: Any) -> None:
         self.calls += 1
         if self.calls <= WARM_UP_STEPS:
             self.warm_up(inputs)
             return
         if not self.inputs:
             self.capture(inputs)
-        for captured, given in zip(self.inputs, inputs, strict=True):
+        for captured, given in zip(tree_leaves(self.inputs), tree_leaves(inputs), strict=True):
             captured.copy_(given)
         self.graph.replay()
 
-    def warm_up(self, inputs: tuple[Tensor, ...]) -> None:
-        stream = capture_stream(inputs[0].device)
+    def warm_up(self, inputs: tuple) -> None:
+        stream = capture_stream(tree_leaves(inputs)[0].device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self.step(*inputs)
         torch.cuda.current_stream().wait_stream(stream)
 
-    def capture(self, inputs: tuple[Tensor, ...]) -> None:
-        self.inputs = [torch.empty_like(given) for given in inputs]
+    def capture(self, inputs: tuple) -> None:
+        self.inputs = tree_map(torch.empty_like, inputs)
+        stream = capture_stream(tree_leaves(inputs)[0].device)
         # Thread-local, because a streaming loader's threads go on using CUDA meanwhile.
-        with torch.cuda.graph(self.graph, stream=capture_stream(inputs[0].device), capture_error_mode="thread_local"):
+        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
             self.step(*self.inputs)

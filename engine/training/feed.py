@@ -7,7 +7,9 @@ on any number of ranks, resident or streamed, and after a resume.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +18,14 @@ from torch import Tensor
 from .. import ranks
 from ..data import Images, hold
 from ..data.scenario import Labelled
+from ..errors import UserError
 from ..kernels.augment import View, draw, render
+from ..methods.phase import Phase
 from ..recipe import Data, Optimization
 from ..runtime.hardware import Hardware
 
-if TYPE_CHECKING:
-    from ..methods.base import Phase
+Views = Any  # a stack of views or, if they differ in size, a tuple of stacks
+Batch = tuple[Views, Tensor]
 
 
 def epoch_order(
@@ -45,16 +49,18 @@ class Feed:
     device: torch.device
     dtype: torch.dtype
 
-    def epoch(
-        self, phase: "Phase", remembered: np.ndarray, key: Sequence[int], first_step: int = 0
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """What the phase's loss takes at each step of one epoch."""
-        balance_by = self.labels[phase.samples] if phase.class_balanced else None
-        order = epoch_order(phase.samples, key, phase.optimization, balance_by)
+    def epoch(self, phase: Phase, remembered: np.ndarray, key: Sequence[int], first_step: int = 0) -> Iterator[Batch]:
+        """What the phase's loss takes at each step of one epoch. The key ends with the epoch's number."""
+        if phase.order is None:
+            balance_by = self.labels[phase.samples] if phase.class_balanced else None
+            order = epoch_order(phase.samples, key, phase.optimization, balance_by)
+        else:
+            order = phase.order[key[-1]]
+        targets = phase.targets[key[-1]] if isinstance(phase.targets, np.ndarray) else phase.targets
         if phase.replays:
             replayed = np.random.default_rng([*key, 1]).choice(remembered, (phase.replays, *order.shape))
             order = np.stack([order, *replayed], 1)
-        return self.batches(order, phase.views, key, first_step, phase.targets)
+        return self.batches(order, phase.views, key, first_step, targets, phase.sizes, phase.optimization.micro_batches)
 
     def batches(
         self,
@@ -62,26 +68,46 @@ class Feed:
         views: Sequence[View],
         key: Sequence[int],
         first_step: int = 0,
-        targets: Callable[[np.ndarray], np.ndarray] | None = None,
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Stacked views and labels for each step of `order`. The host's work is done at once, for all steps.
+        targets: Callable[[np.ndarray], np.ndarray] | np.ndarray | None = None,
+        sizes: Sequence[int] = (),
+        micro_batches: int = 1,
+    ) -> Iterator[Batch]:
+        """Stacked views and targets for each step of `order`. The host's work is done at once, for all steps.
 
-        `order` is (steps, batch) or (steps, batches, batch). Each rank gets its share of every batch.
+        `order` is (steps, batch) or (steps, batches, batch). Each rank gets its share of every micro-batch.
         """
         if not np.isin(order, self.samples).all():
-            raise ValueError("a method asked for images that are neither of the task nor remembered")
-        shares = np.arange(order.size).reshape(*order.shape[:-1], ranks.count(), -1)[..., ranks.index(), :]
+            raise UserError("a method asked for images that are neither of the task nor remembered")
+        parts = np.arange(order.size).reshape(len(order), -1, micro_batches, order.shape[-1] // micro_batches)
+        shares = np.split(parts.swapaxes(1, 2), ranks.count(), -1)[ranks.index()]
         positions = shares.reshape(len(order), -1)[first_step:]
         samples = order.ravel()[positions]
         rows = np.searchsorted(self.samples, samples)
-        drawn = draw(views, self.images.sizes[rows.ravel()], positions.ravel(), key, self.data.image_size)
-        parameters = self.upload(drawn.unflatten(0, rows.shape))
-        labels = self.upload(torch.from_numpy(targets(samples) if targets else self.labels[samples]))
-        size, mean, std = self.data.image_size, self.data.mean, self.data.std
-        return (
-            (render(pool, held, parameters[step], views, size=size, mean=mean, std=std, dtype=self.dtype), labels[step])
-            for step, (pool, held) in enumerate(self.images.batches(rows))
-        )
+        if isinstance(targets, np.ndarray):
+            given = targets.reshape(order.size, *targets.shape[order.ndim :])[positions]
+        else:
+            given = targets(samples) if targets else self.labels[samples]
+        uploaded, renderers = self.upload(torch.from_numpy(given)), self.renderers(views, sizes, rows, positions, key)
+
+        def each_step() -> Iterator[Batch]:
+            for step, (pool, held) in enumerate(self.images.batches(rows)):
+                stacks = tuple(renderer(pool, held, parameters[step]) for renderer, parameters in renderers)
+                yield stacks if len(stacks) > 1 else stacks[0], uploaded[step]
+
+        return each_step()
+
+    def renderers(
+        self, views: Sequence[View], sizes: Sequence[int], rows: np.ndarray, positions: np.ndarray, key: Sequence[int]
+    ) -> list[tuple[Callable[..., Tensor], Tensor]]:
+        """For each run of views of one size, what renders them and its parameters for each step."""
+        renderers: list[tuple[Callable[..., Tensor], Tensor]] = []
+        sized = zip(sizes or [self.data.image_size] * len(views), views, strict=True)
+        for size, run in groupby(sized, key=lambda pair: pair[0]):
+            alike, own_key = [view for _, view in run], [*key, *[0] * len(renderers)]
+            drawn = draw(alike, self.images.sizes[rows.ravel()], positions.ravel(), own_key, size)
+            renderer = partial(render, views=alike, size=size, mean=self.data.mean, std=self.data.std, dtype=self.dtype)
+            renderers.append((renderer, self.upload(drawn.unflatten(0, rows.shape))))
+        return renderers
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor

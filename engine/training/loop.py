@@ -2,113 +2,177 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import Diverged
-from ..methods.base import Method, Phase, Task
+from ..loading.building import adopt_layers
+from ..methods.phase import Phase
+from ..methods.task import Task
 from ..models.norm import per_rank_statistics
 from ..runtime.hardware import Hardware
 from ..runtime.progress import progress_bar
+from ..runtime.seeding import seed_of, seed_torch, seeded
 from ..storage.checkpoint import Checkpoints, PhaseState, RunState
-from .contract import Contract
+from ..storage.state import MethodState, on_host, overlay
+from .contract import check_form, try_step
 from .cuda_graph import Graphed
-from .feed import Feed
-from .optimizer import learning_rate, set_learning_rate
+from .feed import Batch, Feed
+from .optimizer import learning_rate, set_learning_rate, with_recipe_groups
 from .step import Step, prepared_step
 
 
+@dataclass
 class Trainer:
-    def __init__(self, method: Method, hardware: Hardware, checkpoints: Checkpoints) -> None:
-        self.recipe, self.method, self.hardware, self.checkpoints = method.recipe, method, hardware, checkpoints
-        self.after_epoch: Callable[[int], dict[str, float]] = lambda epoch: {}  # further metrics
-        self.on_row: Callable[[RunState], None] = lambda state: None  # once an epoch's row is in the state
-        self.contract = Contract(method, hardware)
-        self.state = checkpoints.load() or RunState()
+    method_state: MethodState
+    hardware: Hardware
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    state: RunState = field(default_factory=RunState)
+    after_epoch: Callable[[int], dict[str, float]] = lambda epoch: {}  # further metrics
+    on_row: Callable[[RunState], None] = lambda state: None  # once an epoch's row is in the state
+
+    def __post_init__(self) -> None:
+        self.method, self.recipe = self.method_state.method, self.method_state.method.recipe
+        self.trained: set[nn.Parameter] = set()  # in the present task
 
     def learn(self, task: Task, feed: Feed) -> None:
-        """Train the task's phases.
+        """Train the task's phases, or what the state leaves of them."""
+        self.trained = set()
+        for index, phase in enumerate(self.phases(task, feed)):
+            self.trained |= {*phase.trained}
+            phase, before = self.catch_up(phase, task, index)
+            total, done = phase.optimization.epochs * phase.steps_per_epoch, self.steps_done(index)
+            if done >= total:
+                continue
+            if self.recipe.has_foreign_code:
+                try_step(self.method_state, phase, feed, self.hardware)
+            title, batch = f"task {self.state.task + 1} {phase.name}", phase.batch_size
+            with (
+                progress_bar(title, total * batch, done * batch) as progress,
+                closing(self.steps(phase, feed, index, before)) as steps,
+            ):
+                for row in steps:
+                    progress.update(batch)
+                    if row:
+                        progress.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
 
-        To resume, the method's code runs again up to the interrupted phase, with no training, and the checkpoint then
-        replaces all that it did.
-        """
-        resumed, self.state.phase = self.state.phase, None
-        if resumed:
-            resumed.restore(self.method, task.labels)
-        for index, phase in enumerate(self.method.phases(task)):
-            if resumed is None or index > resumed.index:
-                self.fit(phase, feed, index)
-            elif index == resumed.index:
-                resumed.restore(self.method, task.labels)
-                self.fit(replace(phase, samples=resumed.samples.numpy()), feed, index, resumed)
+    def phases(self, task: Task, feed: Feed) -> Iterator[Phase]:
+        """The method's own code runs alike on all ranks, so to it each rank is alone."""
+        with ranks.alone():
+            phases = iter(self.method.wrapped_phases(task) or ())  # a method that trains nothing need not yield
+        while True:
+            with ranks.alone():
+                phase = next(phases, phases)
+            adopt_layers(self.method)
+            self.hardware.place(self.method.eval())
+            if phase is phases:
+                return
+            yield with_recipe_groups(check_form(self.method, phase, feed), self.method)
 
-    def fit(self, phase: Phase, feed: Feed, index: int, resumed: PhaseState | None = None) -> None:
-        self.contract.check(phase, feed)
-        options = phase.optimization
-        steps = options.steps_per_epoch(len(phase.samples))
-        done = resumed.steps if resumed else 0
-        keeps_momentum = self.recipe.train.keep_momentum and index == 0
-        title = f"task {self.state.task + 1} {phase.name}"
+    def steps_done(self, index: int) -> int:
+        return self.state.phases[index].steps if index < len(self.state.phases) else 0
 
-        def batches(epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
-            key = self.recipe.seed, self.state.task, index, epoch
-            return feed.epoch(phase, self.method.remembered(), key, done % steps)
+    def catch_up(self, phase: Phase, task: Task, index: int) -> tuple[Phase, dict[str, Tensor]]:
+        """Redo what training has already done in the phase. Also returns the method's tensors from before that."""
+        tensors = self.method_state.tensors()
+        before = {name: on_host(tensor) for name, tensor in tensors.items()} if self.checkpoints.folder else {}
+        if index >= len(self.state.phases):
+            return phase, before
+        resumed = self.state.phases[index]
+        for name in resumed.changed.keys() & tensors.keys():
+            overlay(tensors[name], resumed.changed[name])
+        if resumed.samples is not None and resumed.remembered is not None:
+            self.method.remember(resumed.remembered.numpy(), task.labels[resumed.remembered.numpy()])
+            phase = replace(phase, samples=resumed.samples.numpy())
+        return phase, before
+
+    def steps(
+        self, phase: Phase, feed: Feed, index: int = 0, before: Mapping[str, Tensor] | None = None
+    ) -> Generator[dict[str, float] | None, None, None]:
+        """Train the task's phase of this index, pausing after each step. An epoch's last step yields its mean terms."""
+        options, steps, state = phase.optimization, phase.steps_per_epoch, self.state
+        keeps_optimizer = self.recipe.train.keep_momentum and index == 0
+        if index >= len(state.phases):
+            state.phases.append(PhaseState(0, {}, state.kept_optimizer if keeps_optimizer else {}))
+        resumed, key = state.phases[index], (self.recipe.seed, state.task, index)
+        done, seed, rate = resumed.steps, seed_of(*key), None
+
+        def batches(epoch: int) -> Iterator[Batch]:
+            return feed.epoch(phase, self.method.remembered(), (*key, epoch), done % steps)
 
         def save() -> None:
-            state = PhaseState.of(self.method, phase, step, index, done)
-            # A diverged run must not replace a good checkpoint, and the weights go wrong a step before the loss.
-            self.require_finite(phase, state.totals)
-            self.require_finite(phase, {"the weights": torch.stack([p.detach().sum() for p in phase.parameters]).sum()})
-            self.checkpoints.save(replace(self.state, phase=state))
+            state.phases[index] = self.progress(step, resumed, done, before or {})
+            self.checkpoints.save(state)
 
         with (
-            prepared_step(self.method, phase, self.hardware) as step,
-            progress_bar(title, options.epochs * steps * options.batch_size, done * options.batch_size) as progress,
+            prepared_step(self.method, phase, self.hardware, resumed.optimizer) as step,
             self.checkpoints.signals.deferred(),
+            seeded(*key),
         ):
-            if resumed:
-                resumed.restore_step(step)
-            elif keeps_momentum and self.state.kept_momentum:
-                step.set_momentum(self.state.kept_momentum)
+            step.totals = {name: total.to(self.hardware.device, copy=True) for name, total in resumed.totals.items()}
+            if resumed.scaler:
+                step.scaler.load_state_dict(resumed.scaler)
             run = Graphed(step) if self.hardware.cuda_graph else step
             upcoming = batches(done // steps)
             for epoch in range(done // steps, options.epochs):
                 started, done_before = time.perf_counter(), done
-                set_learning_rate(step.optimizer, learning_rate(options, epoch))
-                for images, labels in upcoming:
+                for images, targets in upcoming:
                     if self.checkpoints.due(done):
                         save()
-                    run(images, labels)
+                    if rate != (rate := learning_rate(options, epoch, done % steps, steps)):
+                        set_learning_rate(step.optimizer, rate)
+                    seed_torch(seed + done)
+                    run(images, targets)
                     done += 1
-                    progress.update(options.batch_size)
+                    if done % steps:
+                        yield None
                 if epoch + 1 < options.epochs:
                     upcoming = batches(epoch + 1)  # while the device is still at work
-                terms = self.mean_terms(step, phase, steps)  # the epoch's one wait for the device
-                torch._foreach_zero_(list(step.totals.values()))
-                ranks.copy_from_first(per_rank_statistics(self.method))
-                images_per_s = (done - done_before) * options.batch_size / (time.perf_counter() - started)
-                row = {"task": self.state.task, "phase": phase.name, "epoch": epoch, "images_per_s": images_per_s}
-                self.state.metrics.append(
-                    {**row, "lr": learning_rate(options, epoch), **terms, **self.after_epoch(epoch)}
-                )
-                self.on_row(self.state)
-                progress.set_postfix(loss=f"{terms['loss']:.3f}", refresh=False)
-            if keeps_momentum:
-                self.state.kept_momentum = step.momentum()
+                yield self.end_epoch(step, epoch, started, done - done_before)
+            if keeps_optimizer:
+                state.kept_optimizer = step.optimizer_state()
             save()
 
-    def mean_terms(self, step: Step, phase: Phase, steps: int) -> dict[str, float]:
-        terms = dict(zip(step.totals, (ranks.mean(torch.stack([*step.totals.values()])) / steps).tolist(), strict=True))
-        self.require_finite(phase, terms)
+    def end_epoch(self, step: Step, epoch: int, started: float, steps_taken: int) -> dict[str, float]:
+        phase, steps = step.phase, step.phase.steps_per_epoch
+        means = (ranks.mean(torch.stack([*step.totals.values()])) / steps).tolist()  # the epoch's one wait
+        terms = dict(zip(step.totals, means, strict=True))
+        self.require_finite(phase, epoch, terms)
+        torch._foreach_zero_(list(step.totals.values()))
+        ranks.copy_from_first(per_rank_statistics(self.method))
+        images_per_s = steps_taken * phase.batch_size / (time.perf_counter() - started)
+        row = {"task": self.state.task, "phase": phase.name, "epoch": epoch, "images_per_s": images_per_s}
+        lr = learning_rate(phase.optimization, epoch, 0, steps)
+        self.state.metrics.append({**row, "lr": lr, **terms, **self.after_epoch(epoch)})
+        self.on_row(self.state)
         return terms
 
-    def require_finite(self, phase: Phase, values: Mapping[str, Tensor | float]) -> None:
+    def progress(self, step: Step, resumed: PhaseState, done: int, before: Mapping[str, Tensor]) -> PhaseState:
+        phase = step.phase
+        totals = {name: on_host(ranks.mean(total)) for name, total in step.totals.items()}
+        # A diverged run must not replace a good checkpoint, and the weights go wrong a step before the loss.
+        weights = torch.stack([parameter.detach().sum() for parameter in step.parameters]).sum()
+        self.require_finite(phase, max(0, done - 1) // phase.steps_per_epoch, totals | {"the weights": weights})
+        if not self.checkpoints.folder:
+            return PhaseState(done, {})
+        now = {name: on_host(tensor) for name, tensor in self.method_state.tensors().items()}
+        changed = {name: t for name, t in now.items() if name not in before or not torch.equal(t, before[name])}
+        optimizer = step.optimizer_state() if done < phase.optimization.epochs * phase.steps_per_epoch else {}
+        return replace(
+            resumed, steps=done, changed=changed, optimizer=optimizer, totals=totals, scaler=step.scaler.state_dict()
+        )
+
+    def require_finite(self, phase: Phase, epoch: int, values: Mapping[str, Tensor | float]) -> None:
         if broken := [name for name, value in values.items() if not math.isfinite(value)]:
+            self.checkpoints.wait()
+            kept = " The last good checkpoint is kept." if self.checkpoints.paths() else ""
             raise Diverged(
-                f"training diverged in task {self.state.task + 1} ({phase.name}): {', '.join(broken)} stopped being "
-                "finite. The last good checkpoint is kept. Try a lower learning rate or loss weight, in another `out`."
+                f"training diverged in task {self.state.task + 1} ({phase.name}), epoch {epoch + 1}: "
+                f"{', '.join(broken)} stopped being finite.{kept} Try a lower learning rate or loss weight, in "
+                "another `out`."
             )

@@ -1,30 +1,58 @@
-"""SGD for a phase, and its learning rate by epoch.
+"""A phase's optimiser, and its learning rate at each step.
 
 Whatever acts on gradients is a group option or a pre-step hook, because DeepSpeed steps inside `backward`.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..methods.base import Phase
+from ..methods.base import Method, saved_name
+from ..methods.phase import Group, Phase
 from ..recipe import Optimization
 
 LARS_TRUST = 0.02
+ADAMS = "adam", "adamw"
 
 
-def learning_rate(options: Optimization, epoch: int) -> float:
-    warmup = options.warmup_epochs if options.warmup_epochs < options.epochs else options.epochs // 2
-    if epoch < warmup:
-        return options.warmup_lr + (options.lr - options.warmup_lr) * epoch / max(1, warmup - 1)
+def learning_rate(options: Optimization, epoch: int, step: int = 0, steps: int = 1) -> float:
+    """At `step` of the epoch's `steps`."""
+    ticks = steps if options.schedule_by == "step" else 1  # how often in an epoch the schedule moves
+    now, length = epoch * ticks + step % ticks, options.epochs * ticks
+    warmup = options.warmup_epochs * ticks if options.warmup_epochs < options.epochs else length // 2
+    if now < warmup:
+        return options.warmup_lr + (options.lr - options.warmup_lr) * now / max(1, warmup - 1)
     if options.schedule == "step":
-        passed = sum(epoch >= max(1, round(share * options.epochs)) for share in options.milestones)
+        passed = sum(now >= max(1, round(share * length)) for share in options.milestones)
         return options.lr * options.step_factor**passed
-    cosine = (1 + math.cos(math.pi * (epoch - warmup) / (options.epochs - warmup))) / 2
+    cosine = (1 + math.cos(math.pi * (now - warmup) / (length - warmup))) / 2
     return options.final_lr + (options.lr - options.final_lr) * cosine
+
+
+def with_recipe_groups(phase: Phase, method: Method) -> Phase:
+    """`train.groups` act on every phase that is optimised as `train` says, on top of the method's own groups."""
+    patterns = getattr(phase.optimization, "groups", ())
+    if not patterns:
+        return phase
+    names = {parameter: saved_name(name) for name, parameter in method.named_parameters()}
+    groups = []
+    for parameter, group in groups_by_parameter(phase).items():
+        lr, decay = group.lr, group.weight_decay
+        if match := next((entry for entry in patterns if fnmatchcase(names[parameter], entry.parameters)), None):
+            lr = match.lr_factor * (phase.optimization.lr if lr is None else lr)
+            decay = decay if match.weight_decay is None else match.weight_decay
+        groups.append(Group([parameter], lr, decay))
+    return replace(phase, groups=groups)
+
+
+def groups_by_parameter(phase: Phase) -> dict[nn.Parameter, Group]:
+    own = {parameter: group for group in reversed(phase.groups) for parameter in group.parameters}
+    return {parameter: own.get(parameter, Group([])) for parameter in phase.trained}
 
 
 class Layers(NamedTuple):
@@ -45,30 +73,71 @@ def whole_layers(parameters: list[Tensor]) -> Layers:
     return Layers(weights, gradients, *(torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients)))
 
 
-def make_optimizer(phase: Phase, layers: FindLayers = whole_layers) -> torch.optim.SGD:
+def make_optimizer(
+    phase: Phase, layers: FindLayers = whole_layers, ages: Mapping[Any, float] | None = None, clips: bool = True
+) -> torch.optim.Optimizer:
+    """`ages` count Adam's steps on each parameter. ZeRO has one count for a group, so they split groups."""
     options = phase.optimization
-    by_scale: dict[float, list[torch.nn.Parameter]] = {}
-    for parameter in phase.parameters:
-        by_scale.setdefault(phase.gradient_scale.get(parameter, 1), []).append(parameter)
+    alike: dict[tuple[float, ...], list[nn.Parameter]] = {}
+    for parameter, group in groups_by_parameter(phase).items():
+        share = 1 if group.lr is None else group.lr / options.lr
+        decay = options.weight_decay if group.weight_decay is None else group.weight_decay
+        key = share, decay, phase.gradient_scale.get(parameter, 1), (ages or {}).get(parameter, 0)
+        alike.setdefault(key, []).append(parameter)
+    device = phase.trained[0].device
     groups = [
-        {
-            "params": parameters,
-            "scale": scale,  # the rate times s with the decay over s equals the gradient times s
-            "weight_decay": options.weight_decay / scale if options.optimizer == "sgd" else 0,
-            "lr": torch.zeros((), device=parameters[0].device),  # a tensor, which a CUDA graph reads anew each time
-        }
-        for scale, parameters in by_scale.items()
+        # The rate is a tensor, which a CUDA graph reads anew each time.
+        {"params": parameters, "lr": torch.zeros((), device=device), "age": age, **group_options(options, *settings)}
+        for (*settings, age), parameters in alike.items()
     ]
-    optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=True)
-    if (limit := phase.gradient_limit) is not None:
-        optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_value_(stepped(optimizer), limit))
-    if options.optimizer == "lars":
-        optimizer.register_step_pre_hook(lambda *_: apply_lars(optimizer, options.weight_decay, layers))
+    optimizer: torch.optim.Optimizer
+    if options.optimizer in ADAMS:
+        kind = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.Adam
+        optimizer = kind(groups, betas=options.betas, fused=True, capturable=device.type == "cuda")
+    else:
+        optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=True)
+
+    def before_step(*_: Any) -> None:
+        if clips and options.clip_norm is not None:
+            torch.nn.utils.clip_grad_norm_(stepped(optimizer), options.clip_norm)
+        if phase.gradient_limit is not None:
+            torch.nn.utils.clip_grad_value_(stepped(optimizer), phase.gradient_limit)
+        if options.optimizer == "lars":
+            apply_lars(optimizer, layers)
+
+    optimizer.register_step_pre_hook(before_step)
     return optimizer
 
 
+def group_options(options: Optimization, share: float, decay: float, scale: float) -> dict[str, float]:
+    """The update that gradients times `scale` would give, at no cost."""
+    match options.optimizer:
+        case "sgd":
+            return {"share": share * scale, "weight_decay": decay / scale}
+        case "lars":
+            return {"share": share * scale, "weight_decay": 0, "layer_decay": decay}
+        case "adam":
+            return {"share": share, "weight_decay": decay / scale, "eps": options.eps / scale}
+        case "adamw":
+            return {"share": share, "weight_decay": decay, "eps": options.eps / scale}
+
+
+def moments_of(options: Optimization) -> tuple[str, ...]:
+    """The optimiser's names for the state that is shaped as its parameter."""
+    return ("exp_avg", "exp_avg_sq") if options.optimizer in ADAMS else ("momentum_buffer",)
+
+
+def initialise_state(optimizer: torch.optim.Optimizer, options: Optimization, tensors: list[list[Tensor]]) -> None:
+    """Now, so that the first step is like any other. `tensors` are what each group steps."""
+    for group, members in zip(optimizer.param_groups, tensors, strict=True):
+        for tensor in members:
+            optimizer.state[tensor] = {name: torch.zeros_like(tensor) for name in moments_of(options)}
+            if options.optimizer in ADAMS:
+                optimizer.state[tensor]["step"] = torch.tensor(float(group["age"]), device=tensor.device)
+
+
 @torch.no_grad()
-def apply_lars(optimizer: torch.optim.Optimizer, decay: float, layers: FindLayers = whole_layers) -> None:
+def apply_lars(optimizer: torch.optim.Optimizer, layers: FindLayers = whole_layers) -> None:
     """Decay and rescale each weight's gradient, as CaSSLe's clipped LARS does. Vectors get neither."""
     for group in optimizer.param_groups:
         if not group["params"]:  # ZeRO-3 steps one group at a time
@@ -76,6 +145,7 @@ def apply_lars(optimizer: torch.optim.Optimizer, decay: float, layers: FindLayer
         weights, gradients, w, g = layers(group["params"])
         if not weights:
             continue
+        decay = group["layer_decay"]
         ratio = (LARS_TRUST * w / (g + decay * w + 1e-8) / group["lr"]).clamp_max(1)
         torch._foreach_add_(gradients, weights, alpha=decay)
         torch._foreach_mul_(gradients, torch.where(w * g > 0, ratio, 1).unbind())  # a zero weight must be able to grow
@@ -88,4 +158,4 @@ def stepped(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"].fill_(lr * group["scale"])
+        group["lr"].fill_(lr * group["share"])

@@ -1,78 +1,78 @@
 """One training step of a phase: forward, backward and update, on whichever engine, with no wait for the device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..methods.base import Losses, Method, Phase
+from .. import ranks
+from ..methods.base import Method
+from ..methods.phase import Losses, Phase
+from ..models.randomness import rank_share
 from ..runtime.hardware import Hardware
-from .optimizer import make_optimizer
-
-MOMENTUM = "momentum_buffer"
-# In torch 2.11 that fusion fails an assertion on some backward passes through wide projectors.
-INDUCTOR_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
-
-
-def weighed(
-    loss: Callable[[Tensor, Tensor], Losses], weights: Losses, images: Tensor, labels: Tensor
-) -> tuple[Tensor, Losses]:
-    """The loss to differentiate and, for the log, its unweighted terms."""
-    terms = {name: term.float() for name, term in loss(images, labels).items()}
-    total = torch.stack([weights.get(name, 1) * term for name, term in terms.items()]).sum()
-    return total, {name: term.detach() for name, term in {**terms, "loss": total}.items()}
+from ..storage.checkpoint import OptimizerState
+from ..storage.state import on_host, overlay
+from .feed import Views
+from .forward import PhaseModule
+from .optimizer import initialise_state, make_optimizer, moments_of
 
 
-class Objective(nn.Module):
-    """A phase as DDP and DeepSpeed see it: the parameters that it trains, and a forward pass."""
-
-    def __init__(self, phase: Phase, hardware: Hardware) -> None:
-        super().__init__()
-        self.trained = nn.ParameterList(phase.parameters)
-        self.loss, self.autocast, self.weighed = phase.loss, hardware.autocast, weighed
-        # As tensors, so that other weights need no other compiled graph.
-        self.weights = {name: torch.tensor(float(w), device=hardware.device) for name, w in phase.loss_weights.items()}
-        if hardware.compiler:
-            options = INDUCTOR_OPTIONS if hardware.compiler == "inductor" else None
-            self.weighed = torch.compile(
-                weighed, backend=hardware.compiler, options=options, fullgraph=True, dynamic=False
-            )
-
-    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Losses]:
-        with self.autocast():
-            return self.weighed(self.loss, self.weights, images, labels)
-
-
-def enter_phase(method: Method, phase: Phase) -> None:
-    method.eval().requires_grad_(False)
+@contextmanager
+def in_phase(method: Method, phase: Phase) -> Iterator[None]:
+    """Modules are in the phase's modes, and only what it trains takes gradients."""
+    resting = {parameter for parameter in method.parameters() if parameter.requires_grad} - {*phase.trained}
+    method.eval().zero_grad()
     for module in phase.training:
         module.train()
-    for parameter in phase.parameters:
-        parameter.requires_grad_(True)
+    if method.recipe.model.frozen:
+        for name, module in cast(nn.Module, method.backbone).named_modules():
+            if not (name and any(parameter.requires_grad for parameter in module.parameters())):
+                module.training = False  # adapters that the method has added keep their mode
+    for parameter in resting:
+        parameter.requires_grad_(False)
+    try:
+        with rank_share(phase.batch_size // phase.optimization.micro_batches // ranks.count()):
+            yield
+    finally:
+        method.eval()
+        for parameter in resting:
+            parameter.requires_grad_(True)
 
 
 class Step:
     """On one device or under DDP."""
 
-    def __init__(self, phase: Phase, hardware: Hardware) -> None:
-        self.hardware, self.parameters, self.after_step = hardware, phase.parameters, phase.after_step
-        self.objective, self.optimizer = self.prepare(Objective(phase, hardware), phase)
+    def __init__(self, method: Method, phase: Phase, hardware: Hardware, resumed: OptimizerState) -> None:
+        self.hardware, self.phase, self.parameters = hardware, phase, phase.trained
+        self.names = {parameter: name for name, parameter in method.named_parameters()}
+        self.moments = moments_of(phase.optimization)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.totals: Losses = {}  # each term, summed over steps on the device
+        saved = {
+            p: resumed.get(self.names[p]) or resumed.get(position, {}) for position, p in enumerate(self.parameters)
+        }
+        ages = {parameter: float(state["step"]) for parameter, state in saved.items() if "step" in state}
+        self.module, self.optimizer = self.prepare(PhaseModule(phase, hardware, self.scaler.scale), ages)
+        for parameter, state in saved.items():
+            for name in self.moments:
+                # A parameter that has gained rows since the task before keeps the state of its earlier ones.
+                if name in state and state[name].ndim == parameter.ndim:
+                    whole = torch.zeros_like(parameter)
+                    overlay(whole, state[name][tuple(map(slice, whole.shape))])
+                    self.set_moment(parameter, name, whole)
 
-    def prepare(self, objective: Objective, phase: Phase) -> tuple[Any, torch.optim.Optimizer]:
-        optimizer = make_optimizer(phase)
-        for parameter in self.parameters:  # now, so that the first step is like any other
-            optimizer.state[parameter][MOMENTUM] = torch.zeros_like(parameter)
-        return self.hardware.accelerator.prepare(objective), optimizer
+    def prepare(self, module: PhaseModule, ages: Mapping[Any, float]) -> tuple[Any, torch.optim.Optimizer]:
+        optimizer = make_optimizer(self.phase, ages=ages)
+        initialise_state(optimizer, self.phase.optimization, [group["params"] for group in optimizer.param_groups])
+        return self.hardware.accelerator.prepare(module), optimizer
 
-    def __call__(self, images: Tensor, labels: Tensor) -> None:
-        loss, terms = self.objective(images, labels)
+    def __call__(self, images: Views, targets: Tensor) -> None:
+        loss, terms = self.module(images, targets)
         self.update(loss)
-        if self.after_step:
-            self.after_step()
+        if self.phase.after_step:
+            self.phase.after_step()
         self.totals = self.totals or {name: torch.zeros_like(term) for name, term in terms.items()}
         torch._foreach_add_([self.totals[name] for name in terms], list(terms.values()))
 
@@ -83,28 +83,30 @@ class Step:
         self.scaler.update()
         self.optimizer.zero_grad()
 
-    def momentum(self) -> list[Tensor]:
-        """Whole, for each of the phase's parameters."""
-        return [self.optimizer.state[parameter][MOMENTUM] for parameter in self.parameters]
+    def optimizer_state(self) -> OptimizerState:
+        """Whole, on the CPU, and the same on every engine."""
+        return {self.names[p]: {key: on_host(t) for key, t in self.state_of(p).items()} for p in self.parameters}
 
-    def set_momentum(self, momentum: Sequence[Tensor]) -> None:
-        """Of the first parameters: a later task may train more than the one whose momentum it takes over."""
-        for buffer, value in zip(self.momentum(), momentum, strict=False):
-            buffer.copy_(value)
+    def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        return self.optimizer.state[parameter]
+
+    def set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        self.optimizer.state[parameter][name].copy_(value)
 
     def close(self) -> None:
-        del self.objective
+        del self.module
         self.hardware.accelerator.free_memory()
 
 
 @contextmanager
-def prepared_step(method: Method, phase: Phase, hardware: Hardware) -> Iterator[Step]:
+def prepared_step(
+    method: Method, phase: Phase, hardware: Hardware, resumed: OptimizerState | None = None
+) -> Iterator[Step]:
     """The engine lives for one phase, so between phases the model's weights are plain tensors that may be edited."""
-    enter_phase(method, phase)
     kind = Step
     if hardware.deepspeed:
         from .zero import ZeroStep  # DeepSpeed is optional
 
         kind = ZeroStep
-    with closing(kind(phase, hardware)) as step:
+    with in_phase(method, phase), closing(kind(method, phase, hardware, resumed or {})) as step:
         yield step

@@ -1,7 +1,7 @@
 """A training step under DeepSpeed's ZeRO, whose optimiser sees flat shards in place of the model's parameters."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +15,13 @@ from deepspeed.utils import (
 from torch import Tensor
 
 from .. import ranks
-from ..methods.base import Phase
+from ..methods.base import Method
+from ..methods.phase import Phase
 from ..runtime.hardware import Hardware
-from .optimizer import Layers, make_optimizer, stepped
-from .step import MOMENTUM, Objective, Step
+from ..storage.checkpoint import OptimizerState
+from .forward import PhaseModule
+from .optimizer import Layers, initialise_state, make_optimizer, stepped
+from .step import Step
 
 # DeepSpeed would say these in every phase, of plain SGD and of its own hooks.
 logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())
@@ -26,21 +29,29 @@ warnings.filterwarnings("ignore", "Full backward hook is firing", module="deepsp
 
 
 class ZeroStep(Step):
-    def __init__(self, phase: Phase, hardware: Hardware) -> None:
+    def __init__(self, method: Method, phase: Phase, hardware: Hardware, resumed: OptimizerState) -> None:
         self.shards_weights = hardware.zero_stage == 3
-        self.attributes = [dict(vars(parameter)) for parameter in phase.parameters]
-        super().__init__(phase, hardware)
-        self.gather_weights()
-        self.pieces = self.find_pieces() if phase.optimization.optimizer == "lars" else {}
+        self.attributes = [dict(vars(parameter)) for parameter in phase.trained]
+        super().__init__(method, phase, hardware, resumed)
 
-    def prepare(self, objective: Objective, phase: Phase) -> tuple[Any, torch.optim.Optimizer]:
-        optimizer = make_optimizer(phase, self.layers)
-        engine, _ = self.hardware.accelerator.prepare(objective, optimizer)
-        self.shards = engine.optimizer.fp32_partitioned_groups_flat if self.shards_weights else stepped(optimizer)
-        for shard in self.shards:
-            optimizer.state[shard][MOMENTUM] = torch.zeros_like(shard)
+    def prepare(self, module: PhaseModule, ages: Mapping[Any, float]) -> tuple[Any, torch.optim.Optimizer]:
+        options, accelerator = self.phase.optimization, self.hardware.accelerator
+        # DeepSpeed clips, as only it sees the gradients of all groups and shards at once.
+        accelerator.deepspeed_plugin.deepspeed_config["gradient_clipping"] = options.clip_norm or 0
+        self.optimizer = optimizer = make_optimizer(self.phase, self.layers, ages, clips=False)
+        groups = [[*group["params"]] for group in optimizer.param_groups]
+        engine, _ = accelerator.prepare(module, optimizer)
+        if self.shards_weights:
+            self.shards, owners = engine.optimizer.fp32_partitioned_groups_flat, engine.optimizer.sub_group_to_group_id
+        else:
+            self.shards, owners = stepped(optimizer), range(len(groups))
+        of_group = [[s for i, s in enumerate(self.shards) if owners[i] == group] for group in range(len(groups))]
+        initialise_state(optimizer, options, of_group)
+        self.shard_of = {p: shards[0] for group, shards in zip(groups, of_group, strict=True) for p in group}
         if not self.shards_weights:
             engine.optimizer._lazy_init_hp_params_optimizer_state()  # it would wait for the first step
+        self.gather_weights()
+        self.pieces = self.find_pieces() if options.optimizer == "lars" else {}
         return engine, optimizer
 
     def update(self, loss: Tensor) -> None:
@@ -53,27 +64,29 @@ class ZeroStep(Step):
             parameters: Sequence[Any] = self.parameters
             parameters[0].all_gather_coalesced(parameters).wait()
 
-    def momentum(self) -> list[Tensor]:
-        return [safe_get_full_optimizer_state(parameter, MOMENTUM) for parameter in self.parameters]
+    def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        moments = {name: safe_get_full_optimizer_state(parameter, name) for name in self.moments}
+        return self.optimizer.state[self.shard_of[parameter]] | moments
 
-    def set_momentum(self, momentum: Sequence[Tensor]) -> None:
-        for parameter, value in zip(self.parameters, momentum, strict=False):
-            flat = value.to(parameter.device).flatten()
-            if self.shards_weights:  # where the setter of whole values fails on sizes that do not divide
-                shares = F.pad(flat, (0, -len(flat) % ranks.count())).chunk(ranks.count())
-                safe_set_local_optimizer_state(parameter, shares[ranks.index()], MOMENTUM)
-            else:
-                safe_set_full_optimizer_state(parameter, flat, MOMENTUM)
+    def set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        flat = value.flatten()
+        if self.shards_weights:  # where the setter of whole values fails on sizes that do not divide
+            shares = F.pad(flat, (0, -len(flat) % ranks.count())).chunk(ranks.count())
+            safe_set_local_optimizer_state(parameter, shares[ranks.index()], name)
+        else:
+            safe_set_full_optimizer_state(parameter, flat, name)
 
     def find_pieces(self) -> dict[Tensor, tuple[list[slice], Tensor]]:
         """For each shard, where its pieces of weight matrices lie and which parameters they are of.
 
         Each stage has a layout of its own. Sending every parameter's number through the momentum reveals it.
         """
-        self.set_momentum([torch.full_like(p, i + 1 if p.ndim > 1 else 0) for i, p in enumerate(self.parameters)])
+        (momentum,) = self.moments
+        for number, parameter in enumerate(self.parameters, 1):
+            self.set_moment(parameter, momentum, torch.full_like(parameter, number if parameter.ndim > 1 else 0))
         pieces = {}
         for shard in self.shards:
-            marks = self.optimizer.state[shard][MOMENTUM]
+            marks = self.optimizer.state[shard][momentum]
             numbers, sizes = marks.unique_consecutive(return_counts=True)
             stops = sizes.cumsum(0)
             spans = torch.stack([stops - sizes, stops], 1)[numbers > 0].tolist()

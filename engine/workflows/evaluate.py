@@ -3,9 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-
 from .. import ranks
 from ..data.scenario import open_datasets, plan_tasks
 from ..errors import UserError
@@ -13,32 +10,20 @@ from ..evaluation.evaluator import Result, curves, describe
 from ..evaluation.representation import RepresentationEvaluator, first_task_effects
 from ..loading.differences import differing_keys
 from ..loading.recipes import Overrides, load_recipe
-from ..methods.base import Method, Plan
-from ..models.backbones import build_backbone
 from ..recipe import Evaluation, Recipe
 from ..runtime.busy_cores import sharing_busy_cores
 from ..runtime.files import require_writable, typed_path
 from ..runtime.hardware import Hardware
 from ..runtime.progress import log, show_messages
 from ..storage.evaluations import add_evaluation
+from ..storage.models import load_method
 from ..storage.provenance import Data, data_differences, images_of
 from ..storage.run_folder import RunFolder, for_saved_models
+from .continuation import begun_by
 from .train import data_of, names_code_digest
 
 # Keys that may change after training, in the form of pydantic's `exclude`.
 PROBING_KEYS: dict[str, Any] = {"evaluation": True, "views": {"probe"}, "train": {"precision"}}
-
-
-class SavedBackbone(Method):
-    def __init__(self, recipe: Recipe, plan: Plan) -> None:
-        super().__init__(recipe, plan)
-        self.backbone = build_backbone(recipe)
-
-    def load(self, path: Path) -> None:
-        try:
-            self.load_state_dict({name: w for name, w in load_file(path).items() if name.startswith("backbone.")})
-        except (OSError, RuntimeError, SafetensorError) as error:
-            raise UserError(f"cannot read the saved model {path}: {error}") from None
 
 
 def evaluate(
@@ -81,7 +66,8 @@ def open_run(run: str | Path, overrides: Overrides) -> tuple[RunFolder, Recipe]:
     folder = RunFolder(run)
     if not folder.summary()["finished"]:
         raise UserError(f"the run in {run} has not finished: run its command again first")
-    trained, recipe = folder.recipe(), load_recipe(folder.path / "recipe.yaml", overrides)
+    trained = folder.recipe()
+    recipe = load_recipe(trained.model_dump(mode="json"), overrides)
     if recipe.evaluation.online_every != trained.evaluation.online_every:
         raise UserError("evaluation.online_every probes during training: give it to `onward run`")
     if differences := differences_beyond(PROBING_KEYS, trained, recipe):
@@ -101,15 +87,13 @@ def differences_beyond(allowed: dict[str, Any], there: Recipe, here: Recipe) -> 
 
 def probe_saved_models(folder: RunFolder, recipe: Recipe, hardware: Hardware, first: int | None = None) -> Result:
     """All of them, or the first so many."""
-    tasks = plan_tasks(recipe, open_datasets(recipe))
+    tasks = plan_tasks(recipe, open_datasets(recipe), begun_by(folder.summary()) if recipe.continue_from else None)
     if data_differences(images_of(trained_on(folder)), data_of(tasks)):
         raise UserError(f"{recipe.data.root} is not the data that {folder.path} was trained on: set data.root to that")
-    saved = SavedBackbone(recipe, Plan(len(tasks.class_names), len(tasks.stages)))
-    hardware.place(saved)
     results = []
-    with sharing_busy_cores(), RepresentationEvaluator(saved, tasks, hardware) as evaluator:
+    with sharing_busy_cores(), RepresentationEvaluator(recipe, tasks, hardware) as evaluator:
         for index in range(len(tasks.stages))[:first]:
-            saved.load(folder.model_path(index))
-            results.append(evaluator.analyse(index)[0])
+            method = load_method(folder, index, recipe, features_only=True)
+            results.append(evaluator.analyse(method, index)[0])
             log.info("%s, task %d/%d: %s", folder.path, index + 1, len(tasks.stages), describe(results[-1]))
     return {**curves(results), **evaluator.overall(results), "tasks": results}

@@ -8,17 +8,16 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import SafetensorError
 
 from ..errors import UserError
-from ..loading.building import build_method
-from ..methods.base import Method, Plan
+from ..methods.base import Method
+from ..models.weights import backbone_weights
 from ..recipe import Model, Recipe
 from ..runtime.files import replace_together, require_writable, typed_path
 from ..runtime.progress import log, show_messages
-from ..storage.run_folder import RunFolder, for_saved_models
-from ..storage.summary import Summary
-from .portable import Predictor, as_onnx, backbone_weights, traced
+from ..storage.models import load
+from ..storage.run_folder import RunFolder
+from .portable import as_onnx, traced
 
 FORMAT = 1
 CARD, BACKBONE, PROGRAM, ONNX = "model.json", "backbone.safetensors", "model.pt2", "model.onnx"
@@ -33,24 +32,23 @@ def export(
     """
     show_messages()
     folder = RunFolder(run)
-    summary, out = folder.summary(), typed_path(out) if out else folder.path / "export"
-    task = chosen_task(folder, summary, task)
+    task, out = folder.chosen_task(task), typed_path(out) if out else folder.path / "export"
     earlier_files = files_of_earlier_export(out)
     require_writable(out)
-    trained = folder.recipe()
-    recipe = for_saved_models(trained, code_digest)
-    method = build_method(recipe, Plan(len(summary["class_names"]), len(summary["tasks"])))
-    load_weights(method, folder.model_path(task - 1))
-
-    predictor = Predictor(method, summary["tasks"][task - 1]["classes"])
+    trained, predictor = folder.recipe(), load(run, task, code_digest)
+    method, recipe = predictor.method, predictor.method.recipe
+    has_grown = type(method).grow is not Method.grow
     card = {
         "onward_export_format": FORMAT,
         "task": task,
         "output": "scores" if method.classifies else "features",
         "classifier": predictor.classifier_name,
-        "class_names": summary["class_names"][: predictor.classes],
+        "class_names": predictor.class_names,
         "preprocessing": preprocessing(recipe),
-        "backbone": {"loads_into": stock_architecture(recipe.model), "features": method.backbone.feature_width},
+        "backbone": {
+            "loads_into": None if has_grown else stock_architecture(recipe.model),
+            "features": method.backbone.feature_width,
+        },
         "recipe": trained.model_dump(mode="json"),
     }
     files = {BACKBONE: safetensors.torch.save(backbone_weights(method.backbone))}
@@ -67,17 +65,6 @@ def export(
     return out
 
 
-def chosen_task(folder: RunFolder, summary: Summary, task: int | None) -> int:
-    done = len(summary["tasks"])
-    if task is None and not summary["finished"]:
-        raise UserError(f"the run in {folder.path} has not finished: run its command again first, or give --task")
-    if task is not None and not 1 <= task <= done:
-        raise UserError(f"there is no model for --task {task}: {folder.path} has finished {done} tasks, counted from 1")
-    if "classes" not in summary["tasks"][(task or done) - 1]:
-        raise UserError(f"{folder.path / 'summary.json'} is damaged (a task lacks its number of classes)")
-    return task or done
-
-
 def files_of_earlier_export(out: Path) -> set[str]:
     """Which may be replaced. Nothing else is."""
     try:
@@ -90,17 +77,6 @@ def files_of_earlier_export(out: Path) -> set[str]:
     if foreign := [name for name in (CARD, BACKBONE, PROGRAM, ONNX) if name not in ours and (out / name).exists()]:
         raise UserError(f"{out / foreign[0]} was not written by `onward export`: move it, or choose another --out")
     return ours & {BACKBONE, PROGRAM, ONNX}
-
-
-def load_weights(method: Method, path: Path) -> None:
-    try:
-        saved = safetensors.torch.load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read the saved model {path}: {error}") from None
-    for name, tensor in method.weights().items():
-        if name not in saved or saved[name].shape != tensor.shape:
-            raise UserError(f"{path} does not fit its recipe at `{name}`: restore the recipe and code that trained it")
-        tensor.copy_(saved[name])
 
 
 def preprocessing(recipe: Recipe) -> dict[str, Any]:

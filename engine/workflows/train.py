@@ -11,7 +11,7 @@ from typing import cast
 import pyarrow as pa
 
 from .. import ranks
-from ..data.scenario import TaskSequence, open_datasets, plan_tasks
+from ..data.scenario import TaskSequence
 from ..errors import UserError
 from ..evaluation.evaluator import Result, curves, describe
 from ..loading.differences import differing_keys
@@ -22,13 +22,17 @@ from ..runtime.gpu_faults import is_out_of_gpu_memory
 from ..runtime.hardware import join_ranks
 from ..runtime.progress import log, show_messages
 from ..storage.checkpoint import Checkpoints, RunState
+from ..storage.models import save_model, whole_weights, write_weights
 from ..storage.placement import refuse_out_inside_data
 from ..storage.provenance import Data, data_differences
 from ..storage.run_folder import RunFolder
 from ..storage.summary import Summary
 from ..storage.trackers import Trackers, require_trackers
+from .continuation import Continuation, save_final_state
 from .experiment import Experiment
 from .first_task import FirstTask
+from .planning import plan_run
+from .rehearsal import refuse_broken_rules
 
 
 def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
@@ -50,7 +54,8 @@ def train_resolved(recipe: Recipe, first_task: FirstTask | None = None, planned_
     with ranks.errors_told_once(), explained_memory_errors(), sharing_busy_cores():
         folder = RunFolder(str(recipe.out))
         require_trackers(recipe)
-        experiment = Experiment(recipe, plan_tasks(recipe, open_datasets(recipe)))
+        tasks, continuation = plan_run(recipe)
+        experiment = Experiment(recipe, tasks)
         require_ranks_to_agree(experiment)
         data = data_of(experiment.tasks)
         refuse_out_inside_data(recipe, data)
@@ -59,7 +64,7 @@ def train_resolved(recipe: Recipe, first_task: FirstTask | None = None, planned_
         try:
             earlier = ranks.on_first(lambda: folder.claim(recipe, data))
             if not (earlier and earlier["finished"]):
-                run_into(folder, experiment, earlier, first_task)
+                run_into(folder, experiment, earlier, continuation or first_task)
             elif lost := ranks.on_first(folder.lost_files):
                 log.warning("This run has finished, but these files are missing or damaged: %s", ", ".join(lost))
             summary = ranks.on_first(folder.summary)
@@ -108,23 +113,35 @@ def require_ranks_to_agree(experiment: Experiment) -> None:
             raise UserError(f"rank 0 has other {differences[0]} than rank {rank}: give every node the same files")
 
 
-def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None, first_task: FirstTask | None) -> None:
+def run_into(
+    folder: RunFolder, experiment: Experiment, earlier: Summary | None, origin: Continuation | FirstTask | None
+) -> None:
     recipe, stages = experiment.recipe, len(experiment.tasks.stages)
     began_on = earlier["provenance"]["hardware"]["ranks"] if earlier else ranks.count()
     if recipe.train.batch_norm == "per_rank" and began_on != ranks.count():
         raise UserError(f"with train.batch_norm=per_rank the ranks are part of the experiment: go on with {began_on}")
+    if ":" in recipe.method.name and not (earlier or recipe.continue_from):
+        refuse_broken_rules(recipe, experiment.tasks)
     ranks.on_first(lambda: folder.begin(recipe, earlier or summarize(experiment, [])))
     setup = "{device}, {ranks} rank(s), {engine}, {precision}".format(**experiment.hardware.describe())
     log.info("%s %d tasks into %s on %s", "Resuming" if earlier else "Training", stages, folder.path, setup)
 
     def write_task(predictions: pa.Table) -> None:
         state = experiment.state
-        folder.write_task(state.task, experiment.method.weights(), predictions)
+        save_model(folder, state.task, experiment.method_state, experiment.trainer.trained)
+        folder.write_predictions(state.task, predictions)
         folder.write_metrics(state.metrics)
         folder.write_summary(summarize(experiment, state.results))
 
     def head_start() -> RunState | None:
-        return first_task.state_for(experiment) if first_task else None
+        if isinstance(origin, Continuation):
+            return origin.take_over(folder, experiment)
+        return origin.state_for(experiment) if origin else None
+
+    def finish() -> None:
+        write_weights(folder.last_model, whole_weights(experiment.method))
+        save_final_state(folder, experiment)
+        folder.finish(summarize(experiment, experiment.state.results, finished=True))
 
     checkpoints = Checkpoints(folder.checkpoints, 60 * recipe.train.checkpoint_minutes, head_start)
     with checkpoints.active(), Trackers() as trackers:
@@ -135,7 +152,7 @@ def run_into(folder: RunFolder, experiment: Experiment, earlier: Summary | None,
             result = experiment.state.results[-1]
             scores = describe(result)
             log.info("Task %d/%d, %d classes: %s", experiment.state.task + 1, stages, result["classes"], scores)
-    ranks.on_first(lambda: folder.finish(summarize(experiment, experiment.state.results, finished=True)))
+    ranks.on_first(finish)
 
 
 def summarize(experiment: Experiment, results: list[Result], finished: bool = False) -> Summary:

@@ -18,9 +18,11 @@ from ..data import Dataset
 from ..data.scenario import class_order, cut_classes, open_datasets, plan_tasks
 from ..errors import Diverged, UserError
 from ..evaluation.evaluator import curves
+from ..loading.classes import method_class
 from ..loading.differences import differing_keys
+from ..loading.marks import marked_keys
 from ..loading.recipes import override, present_code, write_recipe
-from ..recipe import Recipe
+from ..recipe import Recipe, Search
 from ..runtime.progress import log, show_messages
 from ..storage.checkpoint import Checkpoints
 from .experiment import Experiment
@@ -30,31 +32,16 @@ Space = Mapping[str, Sequence[Any]]
 
 HELD_OUT = 0.1
 ENDED = TrialState.COMPLETE, TrialState.PRUNED
-HALVES = [0.5 * i for i in range(1, 21)]
-METHOD_SPACES: dict[str, Space] = {
-    "ucir": {"method.flat": HALVES, "method.ranking": HALVES[:5], "method.margin": [0.1, 0.3, 0.5, 0.7]},
-    "podnet": {"method.flat": HALVES, "method.spatial": HALVES},
-    "co2l": {
-        "method.temperature": [0.1, 0.5, 1.0],
-        "method.student_temperature": [0.1, 0.2],
-        "method.teacher_temperature": [0.01, 0.05, 0.1],
-    },
-}
-ATTENTION = "framework.attention_new", "framework.attention_old", "framework.attention_source"
-FRAMEWORK_SPACE: Space = {"framework.alpha": [0.3, 0.5, 0.7], **dict.fromkeys(ATTENTION, HALVES)}
 LATER_LR_SPACE: Space = {"train.lr": [2e-4, 1e-3, 2e-3, 1e-2, 2e-2]}
 
 
 def published_space(recipe: Recipe) -> Space:
-    """Tables 2 and 4. The paper fixes the later tasks' rate on CIFAR."""
-    return {
-        **METHOD_SPACES.get(recipe.method.name, {}),
-        **(FRAMEWORK_SPACE if recipe.framework else {}),
-        **(LATER_LR_SPACE if recipe.data.image_size > 32 else {}),
-    }
+    """What the keys declare, which for Onward's is Tables 2 and 4. The paper fixes the later tasks' rate on CIFAR."""
+    marked = {key: mark.values for key, mark in marked_keys(recipe) if isinstance(mark, Search)}
+    return {**marked, **(LATER_LR_SPACE if recipe.data.image_size > 32 else {})}
 
 
-def hold_out(dataset: Dataset, seed: int) -> Dataset:
+def with_validation_split(dataset: Dataset, seed: int) -> Dataset:
     """The training split cut in two, class by class. The test split is dropped unread."""
     generator, labels = np.random.default_rng(seed), dataset.train.labels
     held = np.zeros(len(labels), bool)
@@ -88,11 +75,13 @@ class Tuner:
         for key, values in self.space.items():
             for value in values:
                 override(self.recipe, {key: value})  # a mistake shows now, and not in some later trial
+        if recipe.continue_from:
+            raise UserError("tuning trains from the first task: leave continue_from out")
         dataset, *others = open_datasets(recipe)
         if others:
             raise UserError("tuning needs a single data.root")
-        self.dataset = hold_out(dataset, recipe.seed)
-        self.whole_sequence = recipe.method.name == "co2l"  # and its last accuracy, as Co2L's own paper does
+        self.dataset = with_validation_split(dataset, recipe.seed)
+        self.whole_sequence = method_class(recipe.method.name).tuned_on_whole_sequence
         self.scenario = {} if self.whole_sequence else pseudo_sequence(recipe, dataset.class_names)
         self.study = self.open_study()
 

@@ -1,20 +1,18 @@
 """The ways to train a phase that the benchmark compares. Each has a process to itself."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import count
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import ranks
-from ...methods.base import Losses, Phase
+from ...methods.phase import Losses, Phase
 from ...models.resnet import ResNet
-from ...training.cuda_graph import Graphed
+from ...training.forward import weighed
 from ...training.optimizer import make_optimizer, set_learning_rate
-from ...training.step import enter_phase, prepared_step, weighed
+from ...training.step import in_phase
 from ...workflows.experiment import Experiment
 from .report import Figures
 from .stock_loaders import StockLoader
@@ -37,25 +35,15 @@ class Contender:
 
 
 class Onward(Contender):
-    """The steps of `Trainer.fit`, with its work between epochs and without its checkpoints."""
+    """The training loop's own steps, with its work between epochs, at a constant rate and with no checkpoints."""
 
     def __init__(self, experiment: Experiment, phase: Phase) -> None:
         self.held = ExitStack()
-        _, self.feed = self.held.enter_context(experiment.task(timed_task(experiment.tasks)))
-        self.update = self.held.enter_context(prepared_step(experiment.method, phase, experiment.hardware))
-        self.setup = {**experiment.hardware.describe(), "images": type(self.feed.images).__name__.lower()}
-        self.steps = self.train(phase, experiment.method.remembered(), experiment.hardware.cuda_graph)
-
-    def train(self, phase: Phase, remembered: np.ndarray, cuda_graph: bool) -> Iterator[None]:
-        run = Graphed(self.update) if cuda_graph else self.update
-        upcoming = self.feed.epoch(phase, remembered, [0])
-        for epoch in count():
-            set_learning_rate(self.update.optimizer, LEARNING_RATE)
-            for images, labels in upcoming:
-                run(images, labels)
-                yield
-            upcoming = self.feed.epoch(phase, remembered, [epoch + 1])
-            self.update.totals["loss"].item()
+        _, feed = self.held.enter_context(experiment.task(timed_task(experiment.tasks)))
+        self.setup = {**experiment.hardware.describe(), "images": type(feed.images).__name__.lower()}
+        endless = {"epochs": 10**9, "lr": LEARNING_RATE, "schedule": "step", "milestones": (), "warmup_epochs": 0}
+        phase = replace(phase, optimization=phase.optimization.model_copy(update=endless))
+        self.steps = self.held.enter_context(closing(experiment.trainer.steps(phase, feed)))
 
     def step(self) -> None:
         next(self.steps)
@@ -65,6 +53,7 @@ def backbone_alone(experiment: Experiment, phase: Phase) -> Phase:
     """The same views through the plain backbone: no gates, heads or teacher, and a loss that costs nothing."""
     backbone = ResNet(experiment.recipe.model.model_copy(update={"gates": "none"}))
     experiment.hardware.place(backbone)
+    experiment.method.add_module("plain_backbone", backbone)
     views = len(phase.views)
 
     def loss(images: Tensor, _: Tensor) -> Losses:
@@ -76,7 +65,7 @@ def backbone_alone(experiment: Experiment, phase: Phase) -> Phase:
 class StockObjective(nn.Module):
     def __init__(self, phase: Phase) -> None:
         super().__init__()
-        self.trained = nn.ParameterList(phase.parameters)  # for DDP
+        self.trained = nn.ParameterList(phase.trained)  # for DDP
         self.loss, self.weights = phase.loss, dict(phase.loss_weights)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -95,10 +84,10 @@ class Stock(Contender):
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "fp16")
         torch.backends.cudnn.benchmark = tuned
 
-        enter_phase(method, phase)
+        self.held = ExitStack()
+        self.held.enter_context(in_phase(method, phase))
         make_stock(method)
         method.to(memory_format=torch.channels_last if tuned else torch.contiguous_format)
-        self.held = ExitStack()
         self.held.enter_context(using_stock_losses())
         self.optimizer = make_optimizer(phase)
         set_learning_rate(self.optimizer, LEARNING_RATE)

@@ -26,7 +26,7 @@ from ...data.holding import Resident
 from ...data.parallel import cores
 from ...data.scenario import Labelled
 from ...kernels.augment import View
-from ...methods.base import Phase
+from ...methods.phase import Phase
 from ...recipe import Data
 from ...training.feed import epoch_order
 from .timing import seconds_on_one_core

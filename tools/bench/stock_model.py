@@ -6,6 +6,7 @@ The weights and the method's own code stay. Only the parts that Onward does diff
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -14,12 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import kernels, methods
+from ...methods.incremental.gates import GATED, PLAIN, SSL, GatedBlock, GatedEncoding, GatedResNet
 from ...models.mlp import MLP
-from ...models.norm import Norm, Statistics
-from ...models.resnet import Encoding, ResNet
+from ...models.norm import Norm
+from ...models.resnet import ResNet
 from . import stock_losses
-
-PLAIN, GATED, SSL = Statistics.PLAIN.value, Statistics.GATED.value, Statistics.SSL.value
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
@@ -54,34 +54,37 @@ class StockMLP(MLP):
 class StockResNet(ResNet):
     bn1: Any
     stages: list[Any]
+    two_streams: Any = False
 
-    def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> Encoding:
+    def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> GatedEncoding:
         rows = len(images) - ssl_rows
         encodings = [self.supervised(view) for view in images[:rows].chunk(views)]
         # No method reads the maps of several views, and joining them would be a cost of our making.
-        encoding = encodings[0] if views == 1 else Encoding(joined([e.features for e in encodings]), [], [], images[:0])
+        encoding = (
+            encodings[0] if views == 1 else replace(encodings[0], features=joined([e.features for e in encodings]))
+        )
         if not ssl_rows:
             return encoding
-        ssl = [self.stream(self.stem(view, SSL), SSL).features for view in images[rows:].chunk(2)]
-        return Encoding(encoding.features, encoding.maps, encoding.sources, joined(ssl))
+        ssl = [self.stream(self.own_stem(view, SSL), SSL).features for view in images[rows:].chunk(2)]
+        return replace(encoding, ssl_features=joined(ssl))
 
-    def supervised(self, images: Tensor) -> Encoding:
-        x = self.stem(images, PLAIN)
+    def supervised(self, images: Tensor) -> GatedEncoding:
+        x = self.own_stem(images, PLAIN)
         plain = self.stream(x, PLAIN)
         return self.stream(x, GATED, plain.sources) if self.two_streams else plain
 
-    def stem(self, images: Tensor, statistics: int) -> Tensor:
+    def own_stem(self, images: Tensor, statistics: int) -> Tensor:
         x = self.bn1[statistics](self.conv1(images)).relu_()
         return F.max_pool2d(x, 3, 2, 1) if self.pools else x
 
-    def stream(self, x: Tensor, statistics: int, twin_sources: Sequence[Tensor] = ()) -> Encoding:
+    def stream(self, x: Tensor, statistics: int, twin_sources: Sequence[Tensor] = ()) -> GatedEncoding:
         maps: list[Tensor] = []
         sources: list[Tensor] = []
         for stage, ends_in_relu in zip(self.stages, self.relu_after, strict=True):
             for position, block in enumerate(stage):
                 x = x.relu_() if position else x
                 branch = residual_branch(block, x, statistics)
-                if block.gate is not None and statistics != SSL:
+                if isinstance(block, GatedBlock) and statistics != SSL:
                     own = statistics == PLAIN
                     sources.append(branch.mean((2, 3), dtype=torch.float32) if own else twin_sources[len(sources)])
                     if not (own and self.two_streams):
@@ -91,7 +94,11 @@ class StockResNet(ResNet):
             if ends_in_relu:
                 x = x.relu()
         features = x.mean((2, 3), dtype=torch.float32)
-        return Encoding(features, maps, sources, features[:0])
+        return GatedEncoding(features, maps, sources=sources, ssl_features=features[:0])
+
+
+class StockGatedResNet(StockResNet, GatedResNet):
+    pass
 
 
 def residual_branch(block: Any, x: Tensor, statistics: int) -> Tensor:
@@ -107,7 +114,11 @@ def shortcut(block: Any, x: Tensor, statistics: int) -> Tensor:
 
 def make_stock(method: nn.Module) -> None:
     """In place, so that a phase's loss and parameters go on pointing at the same modules."""
-    swaps = (ResNet, StockResNet, nn.BatchNorm2d), (MLP, StockMLP, nn.BatchNorm1d)
+    swaps = (
+        (ResNet, StockResNet, nn.BatchNorm2d),
+        (GatedResNet, StockGatedResNet, nn.BatchNorm2d),
+        (MLP, StockMLP, nn.BatchNorm1d),
+    )
     for ours, stock, kind in swaps:
         for network in [module for module in method.modules() if type(module) is ours]:
             network.__class__ = stock

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,10 +18,15 @@ from ...data.scenario import TaskSequence, plan_tasks
 from ...data.sources.builtin import BUILT_IN, TORCHVISION_FILES, download_folder
 from ...kernels.augment import View
 from ...loading.building import build_method
-from ...methods.base import Method, Phase, Plan, Task
+from ...methods.base import Method
+from ...methods.phase import Phase
+from ...methods.task import Reader, Task
 from ...recipe import Recipe
 from ...runtime.files import typed_path
-from ...training.step import enter_phase, weighed
+from ...training.forward import weighed
+from ...training.optimizer import with_recipe_groups
+from ...training.step import in_phase
+from ...workflows.experiment import plan_of
 from .report import Figures
 
 # Classes, training images per class, height and width.
@@ -82,15 +88,22 @@ def timed_task(tasks: TaskSequence) -> int:
     return min(1, len(tasks.stages) - 1)
 
 
+@dataclass
+class RandomReader:
+    """Exemplars are herded on random features, which is as good."""
+
+    width: int
+
+    def features(self, samples: np.ndarray, view: View) -> Tensor:
+        return torch.randn(len(samples), self.width, generator=torch.Generator().manual_seed(0))
+
+
 def main_phases(method: Method, tasks: TaskSequence) -> Iterator[Phase]:
-    """Each task's first phase, with no training between. Exemplars are herded on random features, which is as good."""
-
-    def features(samples: np.ndarray, _: View) -> Tensor:
-        return torch.randn(len(samples), method.backbone.feature_width, generator=torch.Generator().manual_seed(0))
-
+    """Each task's first phase, with no training between."""
+    reader = cast(Reader, RandomReader(method.backbone.feature_width))
     for index, stage in enumerate(tasks.stages):
-        phases = method.phases(Task(index, stage.classes, stage.samples, stage.source.labels, features))
-        yield next(phases)
+        phases = method.wrapped_phases(Task(index, stage.classes, stage.samples, stage.source.labels, reader))
+        yield with_recipe_groups(next(phases), method)
         for _ in phases:
             pass
 
@@ -102,14 +115,13 @@ def timed_phase(method: Method, tasks: TaskSequence) -> Phase:
 def describe(recipe: Recipe) -> Figures:
     """The size of a step and of the whole recipe."""
     tasks = open_tasks(recipe)
-    method = build_method(recipe, Plan(len(tasks.class_names), len(tasks.stages)))
+    method = build_method(recipe, plan_of(tasks))
     phases = list(main_phases(method, tasks))
     phase = phases[timed_task(tasks)]
     batch, size = phase.optimization.batch_size, recipe.data.image_size
-    enter_phase(method, phase)
-    method.to("meta")
     images = torch.empty(batch * len(phase.views), 3, size, size, device="meta")
-    with FlopCounterMode(display=False) as counter:
+    with in_phase(method, phase), FlopCounterMode(display=False) as counter:
+        method.to("meta")
         weighed(phase.loss, {}, images, torch.empty(batch, dtype=torch.int64, device="meta"))[0].backward()
     sources = [root if is_present(root) else f"synthetic ({root} is absent)" for root in recipe.data.roots]
     return {

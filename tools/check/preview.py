@@ -2,25 +2,23 @@
 
 import sys
 import textwrap
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import groupby, islice
 from pathlib import Path
 
-import numpy as np
-
 from ...data.holding import byte_counts
-from ...data.scenario import Stage, TaskSequence, open_datasets, plan_tasks
+from ...data.scenario import TaskSequence
+from ...loading.building import build_method
 from ...loading.recipes import dump_recipe, load_recipe, override, shipped_recipes
-from ...methods.base import Phase
 from ...recipe import Recipe
-from ...training.contract import Contract
-from ...training.feed import Feed
-from ...workflows.experiment import Experiment
+from ...runtime.hardware import Hardware
+from ...training.feed import open_feed
+from ...workflows.experiment import plan_of, refuse_mismatches
+from ...workflows.planning import plan_run
+from ...workflows.rehearsal import rehearsed_phases, shrunk
 from .picture import draw_views, require_replaceable
 
-TRIAL_TASKS = 2  # the second is the first with a teacher or a memory
-TRIAL_IMAGES_PER_CLASS = 8
 TRIAL_BATCH = 8
 NAMES_SHOWN = 3
 
@@ -36,19 +34,23 @@ def show(name: str, overrides: Sequence[str], picture: Path) -> None:
     require_replaceable(picture)
     print()
     dump_recipe(recipe, sys.stdout)
-    tasks = plan_tasks(recipe, open_datasets(recipe))
+    tasks, continuation = plan_run(recipe)
+    refuse_mismatches(recipe, tasks, build_method(recipe, plan_of(tasks)))
     print("", *task_table(recipe, tasks), "", sep="\n", flush=True)
 
-    small_batch = override(recipe, {"train.batch_size": min(recipe.train.batch_size, TRIAL_BATCH)})
-    trial = Experiment(small_batch, replace(tasks, stages=[shrunk(stage) for stage in tasks.stages]))
-    phases = tried_phases(trial)
-    phase, feed = next(phases)
-    views = {"test": recipe.test_view} | {name: view for name, view in recipe.views.items() if view in phase.views}
-    draw_views(picture, feed, views, tasks.class_names, recipe.seed)
+    if continuation:  # whose first tasks' images may be gone
+        return
+    small = {"train.batch_size": min(recipe.train.batch_size, TRIAL_BATCH), "train.micro_batches": 1}
+    first, views, tried = tasks.stages[0], {"test": recipe.test_view}, 0
+    with closing(rehearsed_phases(override(recipe, small), tasks)) as phases:
+        for phase, _ in phases if recipe.has_foreign_code else islice(phases, 1):
+            views |= {name: view for name, view in recipe.views.items() if view in phase.views and not tried}
+            tried += 1
+    with open_feed(first.source, shrunk(first, 0).samples, recipe.data, Hardware(recipe.train)) as feed:
+        draw_views(picture, feed, views, tasks.class_names, recipe.seed)
     print(f"The first task's views are drawn in {picture}")
     if recipe.has_foreign_code:
-        print(f"Tried {1 + sum(1 for _ in phases)} phase(s) on a few images: the method and backbone keep the rules.")
-    phases.close()
+        print(f"Tried {tried} phase(s) on a few images: the method and backbone keep the rules.")
 
 
 def task_table(recipe: Recipe, tasks: TaskSequence) -> Iterator[str]:
@@ -62,18 +64,3 @@ def task_table(recipe: Recipe, tasks: TaskSequence) -> Iterator[str]:
         shown = ", ".join(names[:NAMES_SHOWN] + ["..."] * (len(names) > NAMES_SHOWN))
         sizes = f"{len(names):9}{len(stage.samples):14,}{tested:13,}{megabytes:12,.1f}{epochs:8}{steps:13,}"
         yield f"{index + 1:4}{sizes}  {shown}"
-
-
-def shrunk(stage: Stage) -> Stage:
-    labels = stage.source.labels[stage.samples]
-    few = [stage.samples[labels == label][:TRIAL_IMAGES_PER_CLASS] for label in stage.classes]
-    return replace(stage, samples=np.sort(np.concatenate(few)))
-
-
-def tried_phases(trial: Experiment) -> Generator[tuple[Phase, Feed], None, None]:
-    contract = Contract(trial.method, trial.hardware)
-    for index in range(min(TRIAL_TASKS, len(trial.tasks.stages))):
-        with trial.task(index) as (task, feed):
-            for phase in trial.method.phases(task):
-                contract.check(phase, feed)
-                yield phase, feed

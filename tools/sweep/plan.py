@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...data import Dataset
-from ...data.scenario import open_datasets, plan_tasks
+from ...data.scenario import open_datasets
 from ...errors import UserError
+from ...recipe import Recipe
 from ...storage.placement import refuse_out_inside_data
 from ...storage.provenance import Data
 from ...storage.run_folder import RunFolder
 from ...storage.trackers import require_trackers
 from ...workflows.experiment import Experiment
 from ...workflows.first_task import FirstTask, identity
+from ...workflows.planning import plan_run
 from ...workflows.train import data_of
 from .forks import in_a_fork
 from .grid import Run
@@ -58,12 +60,16 @@ def check(runs: list[Run]) -> list[Status]:
 def statuses(runs: list[Run]) -> list[Status]:
     opened: dict[str, list[Dataset]] = {}
     built, found = set(), []
+
+    def open_once(recipe: Recipe) -> list[Dataset]:
+        if (source := recipe.data.model_dump_json()) not in opened:
+            opened[source] = open_datasets(recipe)
+        return opened[source]
+
     for run in runs:
-        recipe, source = run.recipe, run.recipe.data.model_dump_json()
+        recipe = run.recipe
         try:
-            if source not in opened:
-                opened[source] = open_datasets(recipe)
-            tasks = plan_tasks(recipe, opened[source])
+            tasks, _ = plan_run(recipe, open_once)
             refuse_out_inside_data(recipe, data_of(tasks))
             earlier = RunFolder(str(recipe.out)).earlier_run(recipe, data_of(tasks))
             finished = earlier and earlier["finished"]
@@ -91,7 +97,7 @@ def plan_jobs(folder: Path, runs: list[Run], found: list[Status], sharing: bool)
         if status.state == "finished":
             continue
         recipe, path = run.recipe.model_dump(mode="json"), first_task_folder(folder, status)
-        shares = sharing and (new[status.first_task] > 1 or path.exists())
+        shares = sharing and not run.recipe.continue_from and (new[status.first_task] > 1 or path.exists())
         if shares and not FirstTask(path).trained:
             log = folder / "logs" / f"first-task-{status.first_task}.log"
             first_task = Job(f"first task {status.first_task}", recipe, run.code, log, path, is_run=False)

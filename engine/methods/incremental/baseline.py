@@ -10,24 +10,31 @@ from torch import Tensor, nn
 
 from ...models.backbones import build_backbone
 from ...models.heads import LinearHead, among, cosines, learning_only
-from ...models.resnet import Encoding
+from ...models.protocol import Encoding
 from ...recipe import Recipe
-from ..base import Losses, Method, Phase, Plan, Scorer, Task, frozen_copy
+from ..base import Method, Scorer, teacher_copy
+from ..phase import Losses, Phase
+from ..task import Plan, Task
 from .memory import Exemplars
 
 
 class Pass(NamedTuple):
-    """A model's response to a batch."""
+    """A model's response to n images."""
 
     encoding: Encoding
     outputs: Tensor
+    """The head's, (n, plan.classes)."""
 
 
 class Baseline(Method):
-    """As it stands this is replay: cross-entropy on the task and the exemplars. Subclasses replace the parts."""
+    """As it stands this is replay: cross-entropy on the task and the exemplars. Subclasses replace the parts.
+
+    `seen` and `old` are boolean masks over `plan.classes`: the classes so far, and those before the present task.
+    """
 
     classifies = True
     distills = False
+    """Whether the model after the task before is kept as a teacher, for `retention`."""
     seen: Tensor
     old: Tensor
     class_means: Tensor
@@ -37,26 +44,32 @@ class Baseline(Method):
         classes = plan.classes
         self.backbone = build_backbone(recipe)
         self.head = self.make_head(self.backbone.feature_width, classes)
-        self.distills = self.distills or recipe.framework is not None  # whose attention loss needs a teacher
         if self.distills:
-            self.teacher_backbone, self.teacher_head = frozen_copy(self.backbone), frozen_copy(self.head)
+            self.add_teacher()
         self.has_teacher = False
-        self.exemplars = Exemplars(recipe, classes)
+        self.exemplars = Exemplars(recipe)
         self.register_buffer("class_means", torch.zeros(classes, self.backbone.feature_width), persistent=False)
         self.register_buffer("seen", torch.zeros(classes, dtype=torch.bool), persistent=False)
         self.register_buffer("old", torch.zeros(classes, dtype=torch.bool), persistent=False)
 
+    def add_teacher(self) -> None:
+        self.distills = True
+        self.teacher_backbone, self.teacher_head = teacher_copy(self.backbone), teacher_copy(self.head)
+
     def make_head(self, width: int, classes: int) -> nn.Module:
+        """The module from features (n, width) to outputs (n, classes)."""
         return LinearHead(width, classes)
 
     def classification(self, student: Pass, labels: Tensor) -> Tensor:
+        """L_cls, a scalar. `labels` is (n,)."""
         return F.cross_entropy(among(student.outputs, self.seen), labels)
 
     def retention(self, student: Pass, teacher: Pass, labels: Tensor) -> Losses:
-        """The terms of L_kdl and L_other, which start at the second task."""
+        """The named scalars of L_kdl and L_other, which start at the second task."""
         return {}
 
     def retention_weights(self, beta_kdl: float) -> dict[str, float]:
+        """The weights of `retention`'s terms, by the same names."""
         return {}
 
     def betas(self, task: Task) -> tuple[float, float]:
@@ -74,6 +87,7 @@ class Baseline(Method):
         self.exemplars.update(task)
 
     def begin(self, task: Task) -> None:
+        """Bring the masks and the teacher up to the task."""
         self.old[: task.classes.start] = True
         self.seen[: task.classes.stop] = True
         self.has_teacher = self.distills and task.index > 0
@@ -82,6 +96,7 @@ class Baseline(Method):
             self.teacher_head.load_state_dict(self.head.state_dict())
 
     def main_phase(self, task: Task) -> Phase:
+        """Backbone and head, trained by `loss` on the task's images and the exemplars."""
         beta_cls, beta_kdl = self.betas(task)
         return Phase(
             name="train",
@@ -95,15 +110,16 @@ class Baseline(Method):
         )
 
     def loss(self, images: Tensor, labels: Tensor) -> Losses:
-        return self.terms(*self.passes(images), labels)
+        return self.terms(*self.unless_shared(self.passes, images), labels)
 
-    def passes(self, images: Tensor, ssl_rows: int = 0) -> tuple[Pass, Pass | None]:
-        """The student's pass and, once there is one, the teacher's on the same supervised rows."""
-        encoding = self.backbone(images, ssl_rows=ssl_rows)
+    def passes(self, images: Tensor, encoding: Encoding | None = None) -> tuple[Pass, Pass | None]:
+        """The student's pass and, once there is one, the teacher's on the same images. `encoding` is the student's."""
+        if encoding is None:
+            encoding = self.backbone(images)
         student = Pass(encoding, self.head(encoding.features))
         if not self.has_teacher:
             return student, None
-        encoding = self.teacher_backbone(images[: len(images) - ssl_rows])
+        encoding = self.teacher_backbone(images)
         return student, Pass(encoding, self.teacher_head(encoding.features))
 
     def terms(self, student: Pass, teacher: Pass | None, labels: Tensor) -> Losses:
@@ -124,9 +140,8 @@ class Baseline(Method):
 
     def scorers(self, task: Task) -> dict[str, Scorer]:
         if self.exemplars.of_class:
-            self.class_means[list(self.exemplars.of_class)] = self.exemplars.class_means(task)
+            means = self.exemplars.class_means(task)
+            if means.shape[1] != self.class_means.shape[1]:  # the network has grown
+                self.class_means = means.new_zeros(len(self.class_means), means.shape[1])
+            self.class_means[list(self.exemplars.of_class)] = means
         return self.classifiers()
-
-    def weights(self) -> dict[str, Tensor]:
-        by_means = next(iter(self.classifiers())) == "nme"
-        return super().weights() | ({"class_means": self.class_means} if by_means else {})

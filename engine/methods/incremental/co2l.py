@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Annotated
 
 import torch.nn.functional as F
 from pydantic import PositiveFloat
@@ -11,8 +12,10 @@ from ...kernels import relation_distill, supcon
 from ...models.heads import LinearHead, among, learning_only
 from ...models.mlp import MLP, Layout
 from ...ranks import whole_batch
-from ...recipe import MethodOptions, Optimization, Recipe
-from ..base import Losses, Phase, Plan, Scorer, Task
+from ...recipe import Later, MethodOptions, Optimization, Recipe, Search
+from ..base import Scorer
+from ..phase import Losses, Phase
+from ..task import Plan, Task
 from .baseline import Baseline, Pass
 
 BASE_TEMPERATURE = 0.07
@@ -22,17 +25,18 @@ class Co2L(Baseline):
     """`head` is the contrastive projector. A linear classifier is trained afresh after each task."""
 
     class Options(MethodOptions):
-        temperature: PositiveFloat = 0.5
+        temperature: Annotated[PositiveFloat, Search((0.1, 0.5, 1.0))] = 0.5
         """tau, of the contrastive loss."""
-        student_temperature: PositiveFloat = 0.2
+        student_temperature: Annotated[PositiveFloat, Later, Search((0.1, 0.2))] = 0.2
         """kappa, of the relation distillation."""
-        teacher_temperature: PositiveFloat = 0.01
+        teacher_temperature: Annotated[PositiveFloat, Later, Search((0.01, 0.05, 0.1))] = 0.01
         """kappa*."""
         classifier: Optimization = Optimization()
         """How the linear classifier is trained."""
 
     options: Options
     distills = True
+    tuned_on_whole_sequence = True  # as its own paper does
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from ...errors import UserError
 from ...models.heads import LinearHead
 from ...recipe import MethodOptions, Recipe
-from ..base import Losses, Plan, Scorer, Task
+from ..base import Scorer
+from ..phase import Losses
+from ..task import Plan, Task
 from .baseline import Baseline, Pass
 
 

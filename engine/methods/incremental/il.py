@@ -1,26 +1,30 @@
 """IL-Baseline and its balanced-softmax variant BSCE (Jodelet et al., 2021)."""
 
+from typing import Annotated
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from ...recipe import MethodOptions, Recipe
-from ..base import Losses, Plan, Task
+from ...recipe import Later, MethodOptions, Recipe
 from ..losses import soft_cross_entropy
+from ..phase import Losses
+from ..task import Plan, Task
 from .baseline import Baseline, Pass
 
 
 class ILBaseline(Baseline):
     class Options(MethodOptions):
-        temperature: PositiveFloat = 2.0
+        temperature: Annotated[PositiveFloat, Later] = 2.0
         """Of the distillation."""
-        distillation: NonNegativeFloat = 1.0
+        distillation: Annotated[NonNegativeFloat, Later] = 1.0
         """Weight of the distillation; 4 gives the factor T^2 that some implementations have."""
 
     options: Options
     distills = True
+    begins_as = "replay"
 
     def retention(self, student: Pass, teacher: Pass, labels: Tensor) -> Losses:
         return {"logits": soft_cross_entropy(student.outputs, teacher.outputs, self.old, self.options.temperature)}

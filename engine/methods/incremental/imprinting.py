@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...models.heads import CosineHead, ProxyHead, learning_only
-from ..base import Phase, Task
+from ..phase import Phase
+from ..task import Task
 from .baseline import Baseline
 
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...errors import UserError
 from ...recipe import Recipe
-from ..base import Task
+from ..task import Task
 
 PATIENCE = 1000  # rounds in a row that find no new image
 
@@ -37,15 +36,16 @@ def herd(features: np.ndarray, count: int) -> np.ndarray:
     return np.array([*picks], np.int64)
 
 
-class Exemplars:
-    def __init__(self, recipe: Recipe, classes: int) -> None:
+class Exemplars(nn.Module):
+    """The samples that `memory` keeps of each class. `update` chooses those of a task."""
+
+    only_for_training = True
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
         self.options, self.seed, self.view = recipe.memory, recipe.seed, recipe.test_view
         self.mirrors = recipe.views[recipe.method.view].flip > 0
         self.of_class: dict[int, np.ndarray] = {}
-        if self.options.total is not None and self.options.total < classes:
-            raise UserError(
-                f"memory.total={self.options.total} is less than one exemplar for each of {classes} classes"
-            )
 
     @property
     def enabled(self) -> bool:

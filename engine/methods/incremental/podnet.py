@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from ...kernels import pod_spatial
 from ...models.heads import MASKED, ProxyHead, among, learning_only
-from ...recipe import MethodOptions
-from ..base import Losses, Phase, Task
+from ...recipe import HALVES, Later, MethodOptions, Search
 from ..losses import mean_cosine
+from ..phase import Losses, Phase
+from ..task import Task
 from .baseline import Pass
 from .imprinting import Imprinting
 
@@ -32,9 +33,9 @@ def hinged_nca(o: Tensor, labels: Tensor, margin: Tensor) -> Tensor:
 
 class PODNet(Imprinting):
     class Options(MethodOptions):
-        flat: NonNegativeFloat = 2.5
+        flat: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 2.5
         """Weight of the distillation of features."""
-        spatial: NonNegativeFloat = 2.0
+        spatial: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 2.0
         """Weight of the distillation of pooled feature maps."""
         proxies: PositiveInt = 10
         """Weight vectors per class."""
@@ -44,9 +45,9 @@ class PODNet(Imprinting):
         """Of the printed loss."""
         gradient_limit: PositiveFloat | None = 5.0
         """Clamps each element of the gradient."""
-        balance_epochs: NonNegativeInt = 20
+        balance_epochs: Annotated[NonNegativeInt, Later] = 20
         """Epochs of fine-tuning the proxies on the exemplars, after each later task."""
-        balance_lr: PositiveFloat = 0.05
+        balance_lr: Annotated[PositiveFloat, Later] = 0.05
         """The constant rate of that fine-tuning."""
 
     options: Options

@@ -1,9 +1,9 @@
-"""The yardsticks of every comparison. Fine-tuning and joint training ignore the `memory` keys."""
+"""The yardsticks of every comparison."""
 
 import sys
 
 from ...recipe import Memory, Recipe
-from ..base import Plan
+from ..task import Plan
 from .baseline import Baseline
 
 
@@ -14,12 +14,16 @@ class Replay(Baseline):
 class FineTuning(Baseline):
     """The lower bound: nothing is remembered."""
 
+    begins_as = "replay"
+
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe.model_copy(update={"memory": Memory()}), plan)
 
 
 class Joint(Baseline):
     """The upper bound: everything is remembered."""
+
+    begins_as = "replay"
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         everything = Memory(per_class=sys.maxsize, selection="random")

@@ -1,27 +1,29 @@
 """UCIR (Hou et al., 2019)."""
 
+from typing import Annotated
+
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from ... import ranks
 from ...models.heads import CosineHead, among
-from ...recipe import MethodOptions
-from ..base import Losses
+from ...recipe import HALVES, Later, MethodOptions, Search
 from ..losses import mean_cosine
+from ..phase import Losses
 from .baseline import Pass
 from .imprinting import Imprinting
 
 
 class UCIR(Imprinting):
     class Options(MethodOptions):
-        flat: NonNegativeFloat = 7.5
+        flat: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 7.5
         """Weight of the distillation of features."""
-        ranking: NonNegativeFloat = 2.0
+        ranking: Annotated[NonNegativeFloat, Later, Search(HALVES[:5])] = 2.0
         """Weight of the margin ranking loss."""
-        margin: NonNegativeFloat = 0.7
+        margin: Annotated[NonNegativeFloat, Later, Search((0.1, 0.3, 0.5, 0.7))] = 0.7
         """By how much an exemplar's own cosine should lead those of new classes."""
-        negatives: PositiveInt = 2
+        negatives: Annotated[PositiveInt, Later] = 2
         """How many of the nearest new classes the ranking loss counts."""
 
     options: Options

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...kernels import contrastive_distill, supcon
 from ...models.mlp import Layout
 from ...ranks import whole_batch
-from ..base import Losses
+from ..phase import Losses
 from .objective import Distillable, ObjectiveOptions, whole_views
 
 

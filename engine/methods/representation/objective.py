@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from ...errors import UserError
 from ...models.backbones import build_backbone
 from ...models.mlp import MLP, PROJECTORS, Layout
+from ...models.protocol import ModuleLike
 from ...ranks import whole_batch
-from ...recipe import MethodOptions, Recipe, Section
-from ..base import Losses, Method, Phase, Plan, Task
+from ...recipe import Later, MethodOptions, Recipe, Section
+from ..base import Method
+from ..phase import Losses, Phase
+from ..task import Plan, Task
 
 
 class Projector(Section):
@@ -26,7 +29,7 @@ class Projector(Section):
     """Their width."""
     output: PositiveInt | None = None
     """The output's width."""
-    reset: bool | None = None
+    reset: Annotated[bool | None, Later] = None
     """Draw new weights for each task. By default, only the cross-entropy objectives do."""
 
 
@@ -42,9 +45,9 @@ class Lambdas(Section):
 class ObjectiveOptions(MethodOptions):
     view: str = "first"
     """The entry of `views` for the first view, and for the second too unless there is an entry `second`."""
-    strategy: Literal["finetune", "lwf", "pfr", "cassle"] = "finetune"
+    strategy: Annotated[Literal["finetune", "lwf", "pfr", "cassle"], Later] = "finetune"
     """What is done against forgetting."""
-    lambdas: Lambdas = Lambdas()
+    lambdas: Annotated[Lambdas, Later] = Lambdas()
     projector: Projector = Projector()
 
 
@@ -55,9 +58,12 @@ def whole_views(z: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Objective(Method):
+    """A representation objective on two views. Subclasses define `objective` and `default_projector`."""
+
     Options: ClassVar[type[MethodOptions]] = ObjectiveOptions
     options: ObjectiveOptions
     default_projector: ClassVar[str]
+    """A value of `method.projector.kind`."""
     resets_projector: ClassVar[bool] = False
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
@@ -66,6 +72,7 @@ class Objective(Method):
         self.projector = self.make_projector()
 
     def objective(self, images: Tensor, z: Tensor, labels: Tensor) -> Losses:
+        """Named scalars, from both views' images (2n, 3, size, size), their projections (2n, d) and labels (n,)."""
         raise NotImplementedError
 
     def heads(self) -> list[nn.Module]:
@@ -98,7 +105,8 @@ class Objective(Method):
         self.projector.load_state_dict(self.make_projector().state_dict())
 
     def main_phase(self, task: Task) -> Phase:
-        modules = [self.backbone, self.projector, *self.heads()]
+        """Backbone, projector and `heads`, trained by `loss` on the task's images."""
+        modules: list[ModuleLike] = [self.backbone, self.projector, *self.heads()]
         first = self.recipe.views[self.options.view]
         return Phase(
             name="train",
@@ -111,16 +119,19 @@ class Objective(Method):
         )
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """h and z."""
+        """The features h (2n, feature_width) and their projections z (2n, d)."""
         h = self.backbone(images, views=2).features
         return h, self.projector(h, views=2)
 
     def loss(self, images: Tensor, labels: Tensor) -> Losses:
-        return self.objective(images, self.encode(images)[1], labels)
+        return self.objective(images, self.unless_shared(self.encode, images)[1], labels)
 
 
 class Distillable(Objective):
     """An objective whose loss can compare the present with the past, as CaSSLe needs."""
 
+    has_class_rows = False
+
     def distill(self, p: Tensor, z_bar: Tensor) -> Tensor:
+        """A scalar, from the predictions p of the teacher's projections and those themselves, both (2n, d)."""
         raise NotImplementedError

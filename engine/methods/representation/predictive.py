@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from ...models.mlp import MLP, PROJECTORS, simsiam_predictor
 from ...recipe import Recipe, Share
-from ..base import Losses, Phase, Plan, Task, frozen_copy
+from ..base import teacher_copy
 from ..losses import cosine_to_other_view, mean_cosine
+from ..phase import Losses, Phase
+from ..task import Plan, Task
 from .objective import Distillable, ObjectiveOptions
 
 
@@ -44,7 +46,7 @@ class BYOL(Distillable):
         super().__init__(recipe, plan)
         width = self.projector.outputs
         self.predictor = MLP(width, replace(PROJECTORS["byol"].scaled(recipe.model.width), output=width))
-        self.teacher_backbone, self.teacher_projector = frozen_copy(self.backbone), frozen_copy(self.projector)
+        self.teacher_backbone, self.teacher_projector = teacher_copy(self.backbone), teacher_copy(self.projector)
         self.register_buffer("step", torch.zeros(()), persistent=False)
         self.register_buffer("steps", torch.ones(()), persistent=False)
 
@@ -58,7 +60,7 @@ class BYOL(Distillable):
     def main_phase(self, task: Task) -> Phase:
         phase = super().main_phase(task)
         self.step.zero_()
-        self.steps.fill_(phase.optimization.epochs * phase.optimization.steps_per_epoch(len(phase.samples)))
+        self.steps.fill_(phase.optimization.epochs * phase.steps_per_epoch)
         training = [*phase.training, self.teacher_backbone, self.teacher_projector]
         return replace(phase, training=training, after_step=self.follow)
 

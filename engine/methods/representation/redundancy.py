@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...kernels import barlow
 from ...models.precision import in_fp32
-from ..base import Losses
+from ..phase import Losses
 from .objective import Distillable, ObjectiveOptions, whole_views
 
 

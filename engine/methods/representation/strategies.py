@@ -1,124 +1,119 @@
 """Strategies against forgetting. Each wraps an objective and adds lambda D from the second task on."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import UserError
 from ...models.mlp import MLP, Layout
-from ..base import Losses, Method, Phase, Task, frozen_copy
+from ..base import Wrapper, teacher_copy
 from ..losses import mean_cosine, soft_cross_entropy
+from ..phase import Losses, Phase
+from ..task import Task
 from .objective import Distillable, Objective
 from .supervised import SL
 
 
-class Strategy(Method):
+class Strategy(Wrapper):
     """The teacher sees the student's views, and normalises them with batch statistics."""
 
-    def __init__(self, learner: Objective) -> None:
-        super().__init__(learner.recipe, learner.plan)
-        self.learner, self.backbone = learner, learner.backbone
-        self.teacher_backbone = frozen_copy(learner.backbone)
-        self.predictor = MLP(0, None)
+    def __init__(self, method: Objective) -> None:
+        super().__init__()
+        self.teacher_backbone = teacher_copy(method.backbone)
+        self.distillation_predictor = MLP(0, None)
 
-    def distillation(self, h: Tensor, z: Tensor, h_bar: Tensor) -> Tensor:
+    def distillation(self, method: Any, h: Tensor, z: Tensor, h_bar: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def keep(self, task: Task) -> None:
+    def keep(self, method: Any, finished_task: int) -> None:
         """Copy what the next task will distil from."""
-        self.teacher_backbone.load_state_dict(self.backbone.state_dict())
+        self.teacher_backbone.load_state_dict(method.backbone.state_dict())
 
-    def phases(self, task: Task) -> Iterator[Phase]:
-        options = self.learner.options
-        teachers = [module for name, module in self.named_children() if name.startswith("teacher_")]
-        for phase in self.learner.phases(task):
-            if task.index > 0:
-                phase = replace(
-                    phase,
-                    loss=self.loss,
-                    loss_weights={"distillation": getattr(options.lambdas, options.strategy)},
-                    parameters=[*phase.parameters, *self.predictor.parameters()],
-                    training=[*phase.training, self.predictor, *teachers],
-                )
-            yield phase
-        self.keep(task)
+    def acts_in(self, task: Task) -> bool:
+        return task.index > 0
 
-    def loss(self, images: Tensor, labels: Tensor) -> Losses:
-        h, z = self.learner.encode(images)
+    def begin(self, method: Objective, task: Task) -> None:
+        if self.acts_in(task):
+            self.keep(method, task.index - 1)
+
+    def extend(self, method: Objective, phase: Phase, task: Task) -> Phase:
+        options = method.options
+        return replace(
+            phase,
+            loss_weights={**phase.loss_weights, "distillation": getattr(options.lambdas, options.strategy)},
+            parameters=[*phase.parameters, *self.distillation_predictor.parameters()],
+            training=[*phase.training, self],
+        )
+
+    def terms(self, method: Objective, images: Tensor, targets: Tensor) -> tuple[Tensor, tuple, Losses]:
+        h, z = method.encode(images)
         h_bar = self.teacher_backbone(images, views=2).features
-        return {**self.learner.objective(images, z, labels), "distillation": self.distillation(h, z, h_bar)}
-
-    def weights(self) -> dict[str, Tensor]:
-        return self.learner.weights() | self.predictor.state_dict(prefix="distillation_predictor.")
+        return images, (h, z), {"distillation": self.distillation(method, h, z, h_bar)}
 
 
 class PFR(Strategy):
     """Gomez-Villa et al., 2022: the new features must predict the old."""
 
-    def __init__(self, learner: Objective) -> None:
-        super().__init__(learner)
-        width = self.backbone.feature_width
-        self.predictor = MLP(width, Layout(width // 2, width, hidden_bias=False))
+    def __init__(self, method: Objective) -> None:
+        super().__init__(method)
+        width = method.backbone.feature_width
+        self.distillation_predictor = MLP(width, Layout(width // 2, width, hidden_bias=False))
 
-    def distillation(self, h: Tensor, z: Tensor, h_bar: Tensor) -> Tensor:
-        return -mean_cosine(self.predictor(h, views=2), h_bar)
+    def distillation(self, method: Objective, h: Tensor, z: Tensor, h_bar: Tensor) -> Tensor:
+        return -mean_cosine(self.distillation_predictor(h, views=2), h_bar)
 
 
 class CaSSLe(Strategy):
     """Fini et al., 2022: the new projections must predict the old, as the objective's own loss judges it."""
 
-    learner: Distillable
-
-    def __init__(self, learner: Objective) -> None:
-        if not isinstance(learner, Distillable):
+    def __init__(self, method: Objective) -> None:
+        if not isinstance(method, Distillable):
             raise UserError(
-                f"method.strategy=cassle distils through a loss between two embeddings, and {learner.options.name} "
-                "trains with cross-entropy: choose lwf or pfr"
+                f"method.strategy=cassle distils through a loss between two embeddings, and {method.options.name} "
+                "defines none: choose lwf or pfr"
             )
-        super().__init__(learner)
-        width = learner.projector.outputs
-        self.predictor = MLP(width, Layout(32 * self.recipe.model.width, width))
-        self.teacher_projector = frozen_copy(learner.projector)
+        super().__init__(method)
+        width = method.projector.outputs
+        self.distillation_predictor = MLP(width, Layout(32 * method.recipe.model.width, width))
+        self.teacher_projector = teacher_copy(method.projector)
 
-    def keep(self, task: Task) -> None:
-        super().keep(task)
-        self.teacher_projector.load_state_dict(self.learner.projector.state_dict())
+    def keep(self, method: Distillable, finished_task: int) -> None:
+        super().keep(method, finished_task)
+        self.teacher_projector.load_state_dict(method.projector.state_dict())
 
-    def distillation(self, h: Tensor, z: Tensor, h_bar: Tensor) -> Tensor:
-        return self.learner.distill(self.predictor(z, views=2), self.teacher_projector(h_bar, views=2))
+    def distillation(self, method: Distillable, h: Tensor, z: Tensor, h_bar: Tensor) -> Tensor:
+        return method.distill(self.distillation_predictor(z, views=2), self.teacher_projector(h_bar, views=2))
 
 
 class LwF(Strategy):
     """Li and Hoiem, 2018: through every old projector and head, new and old features must give the same classes."""
 
     TEMPERATURE = 2
-    learner: SL
     owns: Tensor
 
-    def __init__(self, learner: Objective) -> None:
-        if not isinstance(learner, SL):
+    def __init__(self, method: Objective) -> None:
+        if not isinstance(method, SL):
             raise UserError(
-                f"method.strategy=lwf distils a classifier's outputs, and {learner.options.name} trains no classifier: "
+                f"method.strategy=lwf distils a classifier's outputs, and {method.options.name} trains no classifier: "
                 "choose pfr or cassle"
             )
-        super().__init__(learner)
+        super().__init__(method)
         # A slot for each task from the start, so that one compiled graph serves them all.
-        slots = max(1, self.plan.tasks - 1)
-        self.teacher_projectors = nn.ModuleList(frozen_copy(learner.projector) for _ in range(slots))
-        self.teacher_heads = nn.ModuleList(frozen_copy(learner.head) for _ in range(slots))
-        self.register_buffer("owns", torch.zeros(slots, 1, self.plan.classes, dtype=torch.bool), persistent=False)
+        slots = max(1, method.plan.tasks - 1)
+        self.teacher_projectors = nn.ModuleList(teacher_copy(method.projector) for _ in range(slots))
+        self.teacher_heads = nn.ModuleList(teacher_copy(method.head) for _ in range(slots))
+        self.register_buffer("owns", torch.zeros(slots, 1, method.plan.classes, dtype=torch.bool), persistent=False)
 
-    def keep(self, task: Task) -> None:
-        super().keep(task)
-        if task.index < len(self.owns):
-            self.teacher_projectors[task.index].load_state_dict(self.learner.projector.state_dict())
-            self.teacher_heads[task.index].load_state_dict(self.learner.head.state_dict())
-            self.owns &= ~self.learner.current  # a class that comes again belongs to its newest head
-            self.owns[task.index] = self.learner.current
+    def keep(self, method: SL, finished_task: int) -> None:
+        super().keep(method, finished_task)
+        self.teacher_projectors[finished_task].load_state_dict(method.projector.state_dict())
+        self.teacher_heads[finished_task].load_state_dict(method.head.state_dict())
+        self.owns &= ~method.current  # a class that comes again belongs to its newest head
+        self.owns[finished_task] = method.current
 
-    def distillation(self, h: Tensor, z: Tensor, h_bar: Tensor) -> Tensor:
+    def distillation(self, method: SL, h: Tensor, z: Tensor, h_bar: Tensor) -> Tensor:
         both = torch.cat([h, h_bar])
         slots = zip(self.teacher_projectors, self.teacher_heads, strict=True)
         logits = (torch.stack([head(projector(both, views=4)) for projector, head in slots]) * self.owns).sum(0)

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from ...models.heads import FixedCosineHead, LinearHead, among
 from ...recipe import Recipe
-from ..base import Losses, Plan, Task
+from ..phase import Losses
+from ..task import Plan, Task
 from .objective import Objective
 
 
