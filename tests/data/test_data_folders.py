@@ -188,6 +188,7 @@ def flat_imagenet(root):
         ("imagenet_2012_validation_synset_labels.txt", "", "{wnid}\r\n"),
         ("val.txt", "", "{name}.JPEG {label}\n"),
         ("val/val_annotations.txt", "", "{name}.JPEG\t{wnid}\t0\t1\t2\t3\n"),
+        ("val_labels.csv", "class,size,image\n", "{wnid},12,{name}\n"),
         ("val_labels.csv", "\ufeffimage;class\r\n", '"{name}.JPEG";"{wnid}"\r\n'),
     ],
 )

@@ -268,7 +268,7 @@ def test_the_numbers_of_a_list_order_its_classes(tmp_path):
     assert_read(open_dataset(tmp_path), names)
 
 
-@pytest.mark.parametrize("written", ["{}", "{}.0", " {} "])
+@pytest.mark.parametrize("written", ["{}", "{}.0", " {} ", "{:.18e}"])
 def test_whole_number_labels_order_as_numbers(tmp_path, written):
     rows = [row | {"name": written.format((-1, 9, 10)[row["label"]])} for row in paint(tmp_path, "{split}/{n}.png")]
     assert_read(open_dataset(table("manifest", tmp_path, rows)), ["-1", "9", "10"])
@@ -332,7 +332,7 @@ def test_labels_in_json(tmp_path, whole):
 )
 def test_a_file_that_may_give_other_classes_than_the_folders_is_never_ignored(tmp_path, file, text):
     write(tmp_path / file, *text([row | {"other": row["n"] % 2} for row in paint(tmp_path, "{split}/{name}/{n}.png")]))
-    with pytest.raises(UserError, match=f"{file}.*class_level=1"):
+    with pytest.raises(UserError, match=f"{file}.*class_level"):
         open_dataset(tmp_path)
     assert_read(open_dataset(tmp_path, class_level=1))
 
@@ -371,6 +371,48 @@ def test_a_sets_own_lists_choose_among_its_images(tmp_path):
     for split in TRAIN, TEST:
         write(tmp_path / f"{split}.txt", *listed(rows, "{path} {label}", split))
     assert_read(open_dataset(tmp_path))
+
+
+@pytest.mark.parametrize("missing", ["nan", "NA", "#N/A"])
+def test_a_missing_number_is_not_a_class(tmp_path, missing):
+    rows = [row | {"name": row["label"] or missing} for row in paint(tmp_path, "{split}/{n}.png")]
+    with pytest.raises(UserError, match="line 3 has no label"):
+        open_dataset(table("manifest", tmp_path, rows))
+
+
+def test_a_numbered_list_goes_with_the_test_list_of_its_number(tmp_path):
+    rows = paint(tmp_path, "images/{name}/{n}.jpg")
+    for number, (train, test) in enumerate([(TRAIN, TEST), (TEST, TRAIN)], start=1):
+        write(tmp_path / f"Training_0{number}.txt", *listed(rows, "/{name}/{n}.jpg", train))
+        write(tmp_path / f"Testing_0{number}.txt", *listed(rows, "/{name}/{n}.jpg", test))
+    assert_read(open_dataset(tmp_path / "Training_01.txt"))
+    with pytest.raises(UserError, match="Several files list"):
+        open_dataset(tmp_path)
+
+
+def test_a_test_list_whose_images_are_absent_is_refused(tmp_path):
+    rows = paint(tmp_path, "{split}/{n}.jpg")
+    for split in TRAIN, TEST:
+        write(tmp_path / f"{split}.txt", *listed(rows, "{path} {label}", split))
+    shutil.rmtree(tmp_path / TEST)
+    for root in tmp_path, tmp_path / "train.txt", tmp_path / "test.txt":
+        with pytest.raises(UserError, match=r"None of the images that .*test\.txt lists"):
+            open_dataset(root)
+
+
+def test_a_split_in_files_that_cannot_be_read_is_not_replaced_by_a_made_one(tmp_path):
+    paint(tmp_path, "Images/{name}/{n}.jpg", [TRAIN])
+    for split in TRAIN, TEST:
+        write(tmp_path / f"{split}_list.mat")
+    with pytest.raises(UserError, match=r"test_list\.mat may give"):
+        open_dataset(tmp_path)
+    assert_made_split(open_dataset(tmp_path, class_level=2))
+
+
+def test_a_table_that_has_lost_its_labels_does_not_leave_one_class(tmp_path):
+    write(tmp_path / "all.csv", "path,label", *listed(paint(tmp_path, "images/{n}.jpg"), "{path},"))
+    with pytest.raises(UserError, match=r"all\.csv gives them no labels"):
+        open_dataset(tmp_path)
 
 
 def test_an_id_that_fits_two_images_is_refused(tmp_path):

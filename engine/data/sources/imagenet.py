@@ -2,10 +2,12 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ...errors import UserError
 from ..text import bullets, read_lines, tidy
+from .tables import read_table
 
 KAGGLE_IMAGES = Path("ILSVRC/Data/CLS-LOC")
 DEVKIT_LABELS = "ILSVRC2012_validation_ground_truth.txt"
@@ -77,12 +79,19 @@ def devkit_classes(file: Path, ids: list[str]) -> list[str]:
         raise UserError(f"{meta} does not explain the ids in {file} ({error!r}). Unpack the devkit again.") from None
 
 
+def leading_cells(file: Path, lines: list[str]) -> Iterable[Sequence[str]]:
+    """Each row's image and class, which come first unless a header says otherwise."""
+    if (table := read_table(file)).has_header and table.labels:
+        return zip(map(tidy, table.paths), table.labels, strict=True)
+    rows = (re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else " +", line) for line in lines)
+    return ([cell.strip(' "') for cell in cells] for cells in rows)
+
+
 def labels_by_name(file: Path, lines: list[str], images: list[str], train_classes: list[str]) -> list[str]:
-    """Read lines of an image's name, with or without its extension, then its class, then anything."""
+    """An image is named with or without its extension."""
     known = set(train_classes)
     by_name, by_stem = defaultdict(set), defaultdict(set)
-    for line in lines:
-        cells = [cell.strip(' "') for cell in re.split(r"[,;\t]" if re.search(r"[,;\t]", line) else " +", line)]
+    for cells in leading_cells(file, lines):
         if len(cells) > 1 and cells[1]:
             path, label = Path(cells[0]), cells[1] if cells[1] in known else cells[1].split()[0]
             by_name[path.name].add(label)

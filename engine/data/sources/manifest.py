@@ -1,5 +1,6 @@
 """A data set that tables describe: a row for each image, with its path, its label and perhaps its split."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,8 @@ from .files import Record, list_files
 from .labelled import WHOLE_NUMBER, in_label_order
 from .locating import Locator, join
 from .splits import TRAIN, pattern, refuse_split_flags, split_of, splits_in_columns, splits_in_paths
-from .tables import Table, needs_header, read_table
-from .walking import files_ending
+from .tables import Table, is_metadata, lists_absent_images, needs_header, read_table
+from .walking import files_ending, has_image_suffix
 
 
 @dataclass
@@ -30,20 +31,33 @@ def list_manifest(file: Path, reading: Reading) -> Listing[SourceSplit]:
     table, locator = read_table(file), Locator(file.parent)
     table.guess_labels()
     locate = locator.for_table(file, table.paths)
+    if not (table.has_header or locate) and table.paths and has_image_suffix(table.paths[0]) and not table.problems:
+        raise lists_absent_images(table)
     if (table.has_header and table.labels is None) or not (table.has_header or locate):
         raise needs_header(file)
     manifests = [resolve(table, locate or (lambda path, _: [join(str(file.parent), path)]), TRAIN)]
     if not table.has_header and split_of(file.stem) == TRAIN:
-        for other in held_out_lists(file):
-            if locate := locator.for_table(other, (table := read_table(other)).paths):
-                manifests.append(resolve(table, locate, split_of(other.stem) or TRAIN))
+        others = [read_table(other) for other in held_out_lists(file)]
+        for other in others:
+            if locate := locator.for_table(other.file, other.paths):
+                manifests.append(resolve(other, locate, split_of(other.file.stem) or TRAIN))
+        require_held_out_images(manifests, others)
     return list_manifests(file.parent, manifests, reading)
 
 
 def held_out_lists(train_list: Path) -> list[Path]:
-    """`real_test.txt` for `real_train.txt`."""
+    """`real_test.txt` for `real_train.txt`, and of several numbered partitions the one with its number."""
     files = files_ending(train_list.parent, (train_list.suffix.lower(),))
-    return [f for f in files if split_of(f.stem) in TEST_WORDS and pattern(f.stem) == pattern(train_list.stem)]
+    files = [f for f in files if split_of(f.stem) in TEST_WORDS and pattern(f.stem) == pattern(train_list.stem)]
+    return [f for f in files if re.findall(r"\d+", f.stem) == re.findall(r"\d+", train_list.stem)] or files
+
+
+def require_held_out_images(manifests: Sequence[Manifest], tables: Sequence[Table]) -> None:
+    """A test list whose images were not unpacked must not give way to a made split."""
+    if all(record.split == TRAIN for manifest in manifests for record in manifest.records):
+        expected = {file for manifest in manifests for file in held_out_lists(manifest.table.file)}
+        if lost := [table for table in tables if table.file in expected and table.labels]:
+            raise lists_absent_images(lost[0])
 
 
 def split_of_table(root: Path, file: Path) -> str | None:
@@ -107,12 +121,20 @@ def require_sound(manifests: Sequence[Manifest]) -> None:
 
 def list_manifests(root: Path, manifests: Sequence[Manifest], reading: Reading) -> Listing[SourceSplit]:
     require_sound(manifests)
+    listed = {one.table.file: {record.split for record in one.records} for one in manifests}
+    for split in (TRAIN, *TEST_WORDS):
+        files = [file for file, splits in listed.items() if split in splits]
+        if len(files) > 1 and not all(map(is_metadata, files)):
+            raise UserError(
+                f"Several files list the {split} images of {root}. Give one of them as the data, or move the others "
+                f"away:{bullets(files)}"
+            )
     records = sorted(joined(manifests), key=lambda record: tidy(record.path))  # sorting a sheet must change nothing
     class_names = None
     if not any(manifest.table.has_header for manifest in manifests):
         records, class_names = named_by_folders(records)
-    files = [tidy(manifest.table.file.name) for manifest in manifests]
-    return list_files(root, records, reading, {"kind": "manifest", "tables": sorted(set(files))}, class_names)
+    names = {tidy(manifest.table.file.name) for manifest in manifests}
+    return list_files(root, records, reading, {"kind": "manifest", "tables": sorted(names)}, class_names)
 
 
 def named_by_folders(records: list[Record]) -> tuple[list[Record], list[str] | None]:

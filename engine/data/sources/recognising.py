@@ -13,8 +13,7 @@ from .imagenet import KAGGLE_IMAGES
 from .manifest import list_manifest
 from .parquet import find_parquet, list_parquet
 from .published import layout_of, list_published
-from .sidecars import is_metadata
-from .tables import TABLE_SUFFIXES
+from .tables import TABLE_SUFFIXES, is_metadata
 from .unpacked import list_unpacked
 from .walking import FEW_FOLDERS, files_ending, has_image_suffix, subfolders, unwrapped, walk
 from .webdataset import find_tars, list_tars

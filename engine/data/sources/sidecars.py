@@ -8,14 +8,12 @@ from ...errors import UserError
 from ..text import heading, is_one_to_one, split_word, tidy
 from .files import Record
 from .locating import Locator
-from .manifest import Manifest, resolve, split_of_table
+from .manifest import Manifest, require_held_out_images, resolve, split_of_table
 from .parquet import holds_images
-from .splits import SPLIT_HEADINGS, TRAIN
-from .tables import TABLE_SUFFIXES, Table, read_table
+from .splits import SPLIT_HEADINGS, TRAIN, paired
+from .tables import METADATA, TABLE_SUFFIXES, Table, is_metadata, lists_absent_images, read_table
 from .walking import files_ending, has_image_suffix
 
-# Hugging Face's names. Such a file holds for the images beside and below it.
-METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 UNREAD_SUFFIXES = (*SPREADSHEETS, ".xml", ".yaml", ".yml")
 TELLING_NAME = re.compile("label|annot|meta|manifest|list|truth|trainval|split", re.IGNORECASE)
@@ -24,7 +22,7 @@ EXAMPLE_NAME = re.compile("submission", re.IGNORECASE)
 # More text files than this in one folder are captions or boxes, one for each image.
 FEW_TABLES = 100
 PROBED_BYTES = 1 << 22
-USE_FOLDERS = "If the folders are the classes, set `data.class_level=1` or `--class-level 1`."
+USE_FOLDERS = "To go by the folders, set `data.class_level` or `--class-level` to the level of the classes, usually 1."
 
 
 def sidecars_in(folder: Path, depth: int) -> list[Path]:
@@ -38,10 +36,6 @@ def sidecars_in(folder: Path, depth: int) -> list[Path]:
         or (is_telling(file) and not is_metadata(file) and file.parent not in crowded)
         or (file.parent == folder and file.suffix.lower() in (".csv", ".tsv", ".jsonl") and not is_example(file))
     ]
-
-
-def is_metadata(file: Path) -> bool:
-    return file.name.lower() in METADATA
 
 
 def is_example(file: Path) -> bool:
@@ -63,7 +57,7 @@ def find_sidecars(root: Path, not_images: list[str]) -> list[Path]:
 
 def read_sidecars(root: Path, files: list[Path], has_class_folders: bool, trusts_folders: bool) -> list[Manifest]:
     """Those of the files that give labels or splits. `trusts_folders` if the user has declared them the classes."""
-    locator, manifests = Locator(root), []
+    locator, manifests, without_images = Locator(root), [], []
     for file in files:
         try:
             table = None if file.suffix.lower() in UNREAD_SUFFIXES else read_table(file)
@@ -76,6 +70,7 @@ def read_sidecars(root: Path, files: list[Path], has_class_folders: bool, trusts
         if table is None or not (locate := locator.for_table(file, table.paths)):
             if not trusts_folders:
                 refuse_unread(file, table, locator)
+                without_images += [table] if table else []
             continue
         if not has_class_folders:
             table.guess_labels()
@@ -85,6 +80,8 @@ def read_sidecars(root: Path, files: list[Path], has_class_folders: bool, trusts
         has_flag = any(split_word(name) for name in table.others)
         if table.labels or manifest.has_split_column or split_of_table(root, file) or has_flag:
             manifests.append(manifest)
+    if not has_class_folders:
+        require_held_out_images(manifests, without_images)
     # Beside train.txt and test.txt, a list of all images adds nothing.
     by_split = [one for one in manifests if split_of_table(root, one.table.file)]
     return by_split if any(split_of_table(root, one.table.file) == TRAIN for one in by_split) else manifests
@@ -92,12 +89,23 @@ def read_sidecars(root: Path, files: list[Path], has_class_folders: bool, trusts
 
 def refuse_unread(file: Path, table: Table | None, locator: Locator) -> None:
     if table and table.labels and is_metadata(file):
-        raise UserError(f"None of the images that {file} lists are there, such as '{table.paths[0]}'. Correct it.")
+        raise lists_absent_images(table)
     if file.suffix.lower() in SPREADSHEETS or names_images(file, locator):
-        raise UserError(
-            f"{file} may give the images' classes or splits, but not in a form that Onward reads. Write it as a CSV "
-            f"file with the columns path, label and split, and give that. {USE_FOLDERS}"
-        )
+        raise in_another_form(file)
+
+
+def refuse_binary_split(root: Path) -> None:
+    """Such as the `train_list.mat` and `test_list.mat` of Stanford Dogs."""
+    files = {file.name: file for file in files_ending(root, (".mat", ".npy", ".pkl"), depth=1)}
+    if names := paired(files):
+        raise in_another_form(files[min(names)])
+
+
+def in_another_form(file: Path) -> UserError:
+    return UserError(
+        f"{file} may give the images' classes or splits, but in a form or with paths that Onward cannot follow. Write "
+        f"it as a CSV file with the columns path, label and split, and give that. {USE_FOLDERS}"
+    )
 
 
 def names_images(file: Path, locator: Locator) -> bool:

@@ -13,6 +13,8 @@ from .splits import SPLIT_HEADINGS
 from .walking import has_image_suffix
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json")
+# Hugging Face's names. Such a file holds for the images beside and below it.
+METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 # The headings that a column may have, best first.
 PATH_HEADINGS = (
     *("path", "filepath", "imagepath", "filename", "file", "image", "filepaths", "imgpath", "img"),
@@ -22,6 +24,7 @@ LABEL_HEADINGS = ("label", "class", "classname", "labels", "category", "target",
 TITLE_LINES = 20
 DELIMITERS = ",;\t|"
 SEPARATORS = " \t,;\"'"
+NO_VALUE = re.compile(r"|nan|<?n/?a>?|null|-?inf(inity)?|#.+", re.IGNORECASE)
 SUFFIX = re.compile(r"\.\w+(?=[\s,;\"']|$)")
 
 
@@ -43,6 +46,10 @@ class Table:
 
     def has_few_values(self, column: str) -> bool:
         return 1 < len(set(self.others[column])) <= len(self.lines) / 2
+
+
+def is_metadata(file: Path) -> bool:
+    return file.name.lower() in METADATA
 
 
 def read_table(file: Path) -> Table:
@@ -115,12 +122,29 @@ def needs_header(file: Path) -> UserError:
     return UserError(f"{file} needs a header row with the columns path, label and, optionally, split.")
 
 
+def lists_absent_images(table: Table) -> UserError:
+    return UserError(
+        f"None of the images that {table.file} lists are there, such as '{table.paths[0]}'. Unpack them, or write "
+        "their paths relative to its folder."
+    )
+
+
 def class_names(cells: list[str]) -> list[str]:
-    """A spreadsheet or a data frame may have written the label 3 as 3.0."""
+    """Among whole numbers, 3.0 and 3e+00 are the label 3, and `nan` is no label."""
     names = {cell: tidy(cell) for cell in set(cells)}
-    if all(re.fullmatch(r"(-?\d+([.,]0+)?)?", name) for name in names.values()):
-        names = {cell: re.sub(r"[.,]0+$", "", name) for cell, name in names.items()}
+    numbers = {cell: whole_number(name) for cell, name in names.items() if not NO_VALUE.fullmatch(name)}
+    if numbers and all(numbers.values()):
+        names = {cell: numbers.get(cell, "") for cell in names}
     return [names[cell] for cell in cells]
+
+
+def whole_number(text: str) -> str:
+    """Its plain spelling, or nothing."""
+    if re.fullmatch(r"-?\d+([.,]0+)?", text):
+        return re.sub("[.,].*", "", text)
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", text) and float(text).is_integer():
+        return str(int(float(text)))
+    return ""
 
 
 def as_cells(values: tuple[object, ...]) -> list[str]:

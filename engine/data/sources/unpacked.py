@@ -9,10 +9,11 @@ from ..dataset import Listing, Reading
 from ..decoding import SourceSplit
 from ..text import TRAIN_WORDS, bullets, is_one_to_one, split_word
 from .files import Record, list_files
-from .folder import read_folders
+from .folder import read_folders, unknown_layout
 from .manifest import Manifest, joined, list_manifests, require_sound
-from .sidecars import find_sidecars, is_metadata, read_sidecars, sidecars_in
+from .sidecars import find_sidecars, read_sidecars, refuse_binary_split, sidecars_in
 from .splits import TRAIN
+from .tables import is_metadata
 from .walking import subfolders, unwrapped
 
 logger = logging.getLogger("onward")
@@ -32,8 +33,10 @@ def list_unpacked(root: Path, reading: Reading) -> Listing[SourceSplit]:
         raise
     trusts_folders = reading.class_level is not None
     is_one_folder = len({record.label for record in folders.records if record.split == TRAIN}) == 1
-    if is_one_folder and not trusts_folders and (manifests := tables_with_labels(root, not_images)):
-        return list_tables(root, manifests, reading)
+    if is_one_folder and not trusts_folders and (files := find_sidecars(root, not_images)):
+        if manifests := tables_with_labels(root, not_images):
+            return list_tables(root, manifests, reading)
+        raise unknown_layout(root, f"The images are not in class folders, and {files[0]} gives them no labels")
     manifests = read_sidecars(root, find_sidecars(root, not_images), True, trusts_folders)
     records = folders.records
     if unused := [one for one in manifests if one.table.file != folders.label_file]:
@@ -45,6 +48,8 @@ def list_unpacked(root: Path, reading: Reading) -> Listing[SourceSplit]:
                 return list_tables(root, manifests, reading)
             require_sound(unused)
             records = [known[row.path]._replace(split=row.split) for row in rows if row.path in known]
+    if not trusts_folders and all(record.split == TRAIN for record in records):
+        refuse_binary_split(root)
     for note in folders.notes:
         logger.warning(note)
     provenance = {"kind": "image folder", "class_level": folders.level}
@@ -63,11 +68,6 @@ def tables_with_labels(root: Path, not_images: list[str]) -> list[Manifest]:
 
 
 def list_tables(root: Path, manifests: list[Manifest], reading: Reading) -> Listing[SourceSplit]:
-    training = [one.table.file for one in manifests if any(record.split == TRAIN for record in one.records)]
-    if len(training) > 1 and not all(map(is_metadata, training)):
-        raise UserError(
-            f"Several files list training images in {root}. Give one of them as the data:{bullets(training)}"
-        )
     logger.info(f"Reading the images that these files list:{bullets(one.table.file for one in manifests)}")
     return list_manifests(root, manifests, reading)
 
