@@ -29,13 +29,14 @@ test: setup
 test-scaling: setup
 	ONWARD_EXHAUSTIVE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -rP tests/test_ranks*.py tests/test_resume.py $(ARGS)
 
-# mypy cannot follow an editable install's mapping of folders, so it reads a real one.
+# mypy and import-linter cannot follow an editable install's mapping of folders, so they read a real one.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build
 	$(BIN)/pip install --quiet --no-deps --target build/installed .
 	MYPYPATH=build/installed $(BIN)/mypy -p onward
+	PYTHONPATH=build/installed $(BIN)/lint-imports --no-cache
 
 # No set-up and no network: this checkout is tried with the libraries that the machine has.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))

@@ -184,4 +184,4 @@ def test_a_transient_buffer_that_the_classifier_reads_is_saved(train, tmp_path):
     (tmp_path / "mine.py").write_text(f"from onward.methods import Baseline\n{method}")
     train("c100_replay", SMALL | {"method.name": f"{tmp_path}/mine.py:Mine", "scenario.tasks": 1})
     model = torch.export.load(exporting.export(tmp_path / "run") / "model.pt2").module()
-    assert model(torch.ones(2, 3, 16, 16)).count_nonzero() == 4
+    assert model(torch.ones(2, 3, 16, 16)).count_nonzero() == 2 * 4

@@ -134,7 +134,8 @@ class Mine(Objective):
     def remembered(self):
         return self.kept
     def phases(self, task):
-        yield replace(self.main_phase(task), samples=self.kept if task.index else task.samples, loss_weights={"mine": 0.01})
+        samples = self.kept if task.index else task.samples
+        yield replace(self.main_phase(task), samples=samples, loss_weights={"mine": 0.01})
         self.kept = task.samples_of(task.classes[0])
 """)
     train("c100_simclr", {"method.name": f"{tmp_path}/mine.py:Mine", "method.strategy": "pfr", "method.lambdas.pfr": 2})

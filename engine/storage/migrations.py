@@ -1,19 +1,19 @@
 """From what release 0.1 wrote, checkpoints and run folders of format 1, to today's."""
 
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ..loading.recipes import override
 from ..recipe import Recipe
 
 
-def migrated_recipe(recipe: Recipe, written: Mapping[str, Any]) -> Recipe:
-    """So that the run goes on as it began. `written` is its recipe.yaml."""
-    if recipe.method.name == "icarl" and "outputs" not in written["method"]:
-        return override(recipe, {"method.outputs": 1})
+def migrated_recipe(recipe: Recipe, written: Any) -> Recipe:
+    """So that a run goes on as it began. `written` is its recipe.yaml, where iCaRL had only its classes' outputs."""
+    match written:
+        case {"method": {"name": "icarl"} as keys} if recipe.method.name == "icarl":
+            if "outputs" not in {*keys, *recipe.method.model_fields_set}:
+                return recipe.model_copy(update={"method": recipe.method.model_copy(update={"outputs": 1})})
     return recipe
 
 

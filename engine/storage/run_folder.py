@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,13 @@ class RunFolder:
         if not (isinstance(tree, dict) and isinstance(dict(flatten(tree)).get(LAST_RECIPE_KEY), list)):
             raise UserError(f"the run in {self.path} has lost the end of its recipe.yaml: {fix}")
         return migrated_recipe(load_recipe(path), tree)
+
+    def as_begun(self, recipe: Recipe) -> Recipe:
+        """With the values that the folder's run has for keys that did not exist when it began."""
+        path = self.path / "recipe.yaml"
+        with suppress(OSError, UserError):  # `claim` explains a damaged folder
+            return migrated_recipe(recipe, read_yaml(path)) if path.exists() else recipe
+        return recipe
 
     def lost_files(self) -> list[str]:
         """Of a finished run, those that are missing, and the tables that cannot be opened."""

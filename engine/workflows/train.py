@@ -53,6 +53,7 @@ def train_resolved(recipe: Recipe, first_task: FirstTask | None = None, planned_
     show_messages()
     with ranks.errors_told_once(), explained_memory_errors(), sharing_busy_cores():
         folder = RunFolder(str(recipe.out))
+        recipe = folder.as_begun(recipe)
         require_trackers(recipe)
         tasks, continuation = plan_run(recipe)
         experiment = Experiment(recipe, tasks)
