@@ -11,8 +11,8 @@ from onward.runtime.signals import Stopped
 from onward.storage.checkpoint import Checkpoints
 from onward.storage.models import whole_weights
 from onward.training.cuda_graph import WARM_UP_STEPS, Graphed
+from onward.training.engines import prepared_step
 from onward.training.optimizer import set_learning_rate
-from onward.training.step import prepared_step
 
 pytestmark = pytest.mark.gpu
 

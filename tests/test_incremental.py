@@ -12,9 +12,9 @@ from onward.errors import UserError
 from onward.methods.incremental.memory import herd
 from onward.methods.incremental.podnet import nca
 from onward.storage.checkpoint import Checkpoints
+from onward.training.engines import prepared_step
 from onward.training.forward import weighed
 from onward.training.optimizer import set_learning_rate
-from onward.training.step import prepared_step
 
 OLD, SEEN = 2, 4  # at the second task, of 6 classes
 

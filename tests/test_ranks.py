@@ -20,7 +20,7 @@ import tiny
 from onward import ranks
 from onward.evaluation.features import PIXELS_PER_BATCH
 from onward.storage.checkpoint import Checkpoints
-from onward.training.step import prepared_step
+from onward.training.engines import prepared_step
 
 ROOT = Path(__file__).parents[1]
 # A network this narrow is chaotic: at the recipes' rates, one process alone turns a change of 1e-7 into one of 1e-1.

@@ -12,7 +12,7 @@ from torch.profiler import profile
 import tiny
 from onward import ranks
 from onward.storage.checkpoint import Checkpoints
-from onward.training.step import prepared_step
+from onward.training.engines import prepared_step
 
 ENGINES = ["ddp", "zero1", "zero2", "zero3"]
 SIZE = {"model.width": 64} if EXHAUSTIVE else {}

@@ -11,9 +11,9 @@ import tiny
 from onward.loading.recipes import load_recipe
 from onward.storage.checkpoint import Checkpoints
 from onward.storage.models import whole_weights
+from onward.training.engines import prepared_step
 from onward.training.forward import weighed
 from onward.training.optimizer import set_learning_rate
-from onward.training.step import prepared_step
 
 
 def second_task(root, name, more=None):

@@ -22,9 +22,10 @@ from ..storage.checkpoint import Checkpoints, PhaseState, RunState
 from ..storage.state import MethodState, on_host, overlay
 from .contract import check_form, try_step
 from .cuda_graph import Graphed
+from .engines import prepared_step
 from .feed import Batch, Feed
 from .optimizer import learning_rate, set_learning_rate, with_recipe_groups
-from .step import Step, prepared_step
+from .step import Step
 
 
 @dataclass

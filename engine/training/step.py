@@ -1,7 +1,7 @@
 """One training step of a phase: forward, backward and update, on whichever engine, with no wait for the device."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -96,17 +96,3 @@ class Step:
     def close(self) -> None:
         del self.module
         self.hardware.accelerator.free_memory()
-
-
-@contextmanager
-def prepared_step(
-    method: Method, phase: Phase, hardware: Hardware, resumed: OptimizerState | None = None
-) -> Iterator[Step]:
-    """The engine lives for one phase, so between phases the model's weights are plain tensors that may be edited."""
-    kind = Step
-    if hardware.deepspeed:
-        from .zero import ZeroStep  # DeepSpeed is optional
-
-        kind = ZeroStep
-    with in_phase(method, phase), closing(kind(method, phase, hardware, resumed or {})) as step:
-        yield step
