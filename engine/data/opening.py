@@ -14,7 +14,7 @@ from .shards.layout import is_shard_folder
 from .shards.reading import list_shards
 from .sources.builtin import is_built_in
 from .sources.recognising import list_source
-from .sources.splits import choose_test, meant_by
+from .splits import choose_test, meant_by
 from .text import local_path
 
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from ...errors import UserError
 from ..dataset import Listing, StoredSplit, content_hash, digest
 from ..parallel import cores, map_on_cores, threads
-from ..sources.splits import splits_in_paths
+from ..splits import splits_in_paths
 from .layout import BETONS, damaged, read_index, read_manifest
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from PIL import Image
 from ...errors import UserError
 from ..dataset import Listing, Reading, digest
 from ..decoding import Scan, Source, SourceSplit, scan_array
+from ..splits import TRAIN, split_of, splits_in_columns
 from ..text import bullets, tidy
 from .labelled import list_labelled
-from .splits import TRAIN, split_of, splits_in_columns
 
 CHANNELS = (1, 3, 4)
 LABEL_NAMES = ("label", "target", "class", "y")

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ...errors import UserError
 from ..dataset import Reading
+from ..splits import TRAIN, choose_test, paired, split_of, splits_in_folders, splits_in_paths
 from ..text import TEST_WORDS, TRAIN_WORDS, bullets, is_split_name, split_word, tidy
 from .files import Record
 from .imagenet import find_label_file, label_flat_folder
 from .levels import class_level
-from .splits import TRAIN, choose_test, paired, split_of, splits_in_folders, splits_in_paths
 from .walking import entries, has_image_suffix, holds_output, images_below, is_only_output, subfolders, undoubled, walk
 
 LAYOUTS = """\

@@ -11,8 +11,8 @@ import numpy as np
 from ...errors import UserError
 from ..dataset import Listing, Reading
 from ..decoding import Source, SourceSplit
+from ..splits import TRAIN, choose_test
 from ..text import tidy
-from .splits import TRAIN, choose_test
 
 logger = logging.getLogger("onward")
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
 
+from ..splits import TRAIN, plain, split_of
 from ..text import on_disk, tidy
-from .splits import TRAIN, plain, split_of
 from .walking import has_image_suffix, walk
 
 PROBED_ROWS = 20

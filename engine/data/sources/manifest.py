@@ -8,11 +8,11 @@ from pathlib import Path
 from ...errors import UserError
 from ..dataset import Listing, Reading
 from ..decoding import SourceSplit
+from ..splits import TRAIN, pattern, refuse_split_flags, split_of, splits_in_columns, splits_in_paths
 from ..text import TEST_WORDS, bullets, heading, is_one_to_one, is_split_name, tidy
 from .files import Record, list_files
 from .labelled import WHOLE_NUMBER, in_label_order
 from .locating import Locator, join
-from .splits import TRAIN, pattern, refuse_split_flags, split_of, splits_in_columns, splits_in_paths
 from .tables import Table, is_metadata, lists_absent_images, needs_header, read_table
 from .walking import files_ending, has_image_suffix
 

@@ -21,10 +21,7 @@ from ...errors import UserError
 from ..dataset import Listing, Reading, digest
 from ..decoding import Scan, Source, SourceSplit, scan_file
 from ..parallel import threads
-from ..text import TRAIN_WORDS, split_word, tidy
-from .files import sample_contents
-from .labelled import distinct_names, list_labelled
-from .splits import (
+from ..splits import (
     TRAIN,
     choose_test,
     group_by_split,
@@ -33,6 +30,9 @@ from .splits import (
     splits_in_columns,
     splits_in_paths,
 )
+from ..text import TRAIN_WORDS, split_word, tidy
+from .files import sample_contents
+from .labelled import distinct_names, list_labelled
 from .walking import files_ending, has_image_suffix, subfolders
 
 LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "category", "target")

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from ...errors import UserError, described
 from ..dataset import Listing, Reading
 from ..decoding import SourceSplit
+from ..splits import TRAIN, choose_test
 from ..text import read_lines, tidy
 from .files import Record, list_files
-from .splits import TRAIN, choose_test
 from .walking import images_below, subfolders
 
 # The class names in label order, and the images.

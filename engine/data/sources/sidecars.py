@@ -5,12 +5,12 @@ from collections import Counter
 from pathlib import Path
 
 from ...errors import UserError
+from ..splits import SPLIT_HEADINGS, TRAIN, paired
 from ..text import heading, is_one_to_one, split_word, tidy
 from .files import Record
 from .locating import Locator
 from .manifest import Manifest, require_held_out_images, resolve, split_of_table
 from .parquet import holds_images
-from .splits import SPLIT_HEADINGS, TRAIN, paired
 from .tables import METADATA, TABLE_SUFFIXES, Table, is_metadata, lists_absent_images, read_table
 from .walking import files_ending, has_image_suffix
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import UserError
+from ..splits import SPLIT_HEADINGS
 from ..text import heading, read_lines, tidy
 from .parquet import read_plain_columns
-from .splits import SPLIT_HEADINGS
 from .walking import has_image_suffix
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".json")

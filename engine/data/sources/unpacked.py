@@ -7,12 +7,12 @@ from pathlib import Path
 from ...errors import UserError
 from ..dataset import Listing, Reading
 from ..decoding import SourceSplit
+from ..splits import TRAIN
 from ..text import TRAIN_WORDS, bullets, is_one_to_one, split_word
 from .files import Record, list_files
 from .folder import read_folders, unknown_layout
 from .manifest import Manifest, joined, list_manifests, require_sound
 from .sidecars import find_sidecars, read_sidecars, refuse_binary_split, sidecars_in
-from .splits import TRAIN
 from .tables import is_metadata
 from .walking import subfolders, unwrapped
 

@@ -15,9 +15,9 @@ from ...errors import UserError
 from ..dataset import Listing, Reading
 from ..decoding import Scan, Source, SourceSplit, scan_file
 from ..parallel import map_on_cores
+from ..splits import TRAIN, group_by_split, require_whole_series, splits_in_columns, splits_in_paths
 from ..text import read_lines, tidy
 from .labelled import distinct_names, list_labelled
-from .splits import TRAIN, group_by_split, require_whole_series, splits_in_columns, splits_in_paths
 from .walking import files_ending, has_image_suffix
 
 LABEL_SUFFIXES = (".cls", ".class", ".label", ".json")

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ...errors import UserError
-from ..text import TEST_WORDS, TRAIN_WORDS, bullets, heading, is_split_name, split_word
+from ..errors import UserError
+from .text import TEST_WORDS, TRAIN_WORDS, bullets, heading, is_split_name, split_word
 
 logger = logging.getLogger("onward")
 
