@@ -49,6 +49,7 @@ KEPT = {
         "self.a = torch.cat([self.a, torch.tensor([x])])",
     ),
     "new buffer": ("pass", "getattr(self, 'a', 0)", "self.register_buffer('a', torch.tensor(x))"),
+    "five axes": ("self.register_buffer('a', torch.zeros(2, 2, 2, 2, 2))", "self.a.view(-1)[0]", "self.a += x"),
     "frozen later": ("pass", "0", "self.backbone.network[0].weight.requires_grad_(False)"),
 }
 

@@ -96,7 +96,9 @@ class Hardware:
     def place(self, model: nn.Module) -> None:
         model.to(self.device)
         if not self.deepspeed:  # which flattens parameters in their logical order
-            model.to(memory_format=torch.channels_last)
+            for layer in model.modules():
+                if isinstance(layer, nn.Conv2d):
+                    layer.to(memory_format=torch.channels_last)
 
     def autocast(self) -> AbstractContextManager:
         if self.dtype == torch.float32:
