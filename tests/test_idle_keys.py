@@ -1,12 +1,13 @@
 """Keys that cannot act are refused where the user set them, and only there."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 from onward.errors import UserError
-from onward.loading.recipes import load_recipe, override, shipped_recipes, write_recipe
+from onward.loading.recipes import SHIPPED, load_and_judge, load_recipe, override, shipped_recipes, write_recipe
 from onward.tools.sweep.grid import read_runs
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -16,6 +17,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
     ("command", "remedy"),
     [
         ("c100_simclr memory.per_class=20", "keeps no exemplars"),
+        ("c100_finetune memory.per_class=20", "keeps no exemplars"),  # though it inherits the same
         ("c100_finetune memory.total=200", "keeps no exemplars"),
         ("c100_replay method.name=joint memory.per_class=5", "keeps every image"),
         ("c100_replay memory.per_class=0 memory.selection=random", "Set memory.per_class"),
@@ -47,6 +49,9 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("c100_il model.backbone=timm:resnet18 model.width=16", "model.arguments"),
         ("c100_il model.backbone=timm:resnet18 model.arguments.pretrained_cfg_overlay.file=a", "pretrained=true"),
         ("c100_il_ours framework.alpha=1 framework.view=weak", "Lower framework.alpha"),
+        ("c100_simclr scenario.label_noise=0.2", "Choose a supervised method"),
+        ("c100_podnet model.frozen=true method.spatial=1", "model.frozen=false"),
+        ("pair_sl scenario.order=0", "single data.root"),
         ("pair_sl scenario.increment=5", "single data.root"),
         ("c100_sl scenario.kind=data scenario.tasks=4 scenario.base=5", "scenario.tasks=null"),
     ],
@@ -63,7 +68,6 @@ def test_the_last_key_is_refused_as_an_override_in_a_file_and_in_a_dict(tmp_path
 @pytest.mark.parametrize(
     "command",
     [
-        "c100_finetune memory.per_class=20",  # as it is already
         "c100_finetune memory.per_class=0",
         "c100_replay method.name=finetune",
         "c100_icarl method.name=podnet method.margin=0.6",  # the default
@@ -97,11 +101,29 @@ def test_a_file_without_a_method_is_judged_by_what_holds_for_all(tmp_path):
         load_recipe(tmp_path / "mine.yaml")
 
 
+def test_copies_of_shipped_recipes_are_judged_only_by_their_edits(tmp_path):
+    shutil.copytree(SHIPPED, tmp_path, dirs_exist_ok=True)
+    for name in shipped_recipes():
+        assert load_recipe(tmp_path / name).model_dump() == load_recipe(name).model_dump()
+    (file := tmp_path / "mine.yaml").write_text((SHIPPED / "c100_sl.yaml").read_text().replace("64", "32") + "seed: 1")
+    assert load_recipe(file).train.batch_size == 32
+    file.write_text(file.read_text().replace("pfr: 10", "pfr: 3"))
+    with pytest.raises(UserError, match=r"method.lambdas.pfr=3.0 can have no effect"):
+        load_recipe(file)
+
+
 def test_a_resolved_recipe_is_not_judged_but_its_overrides_are(tmp_path):
     write_recipe(tmp_path / "recipe.yaml", override(load_recipe("c100_sl"), {"memory.per_class": 5}))
     assert load_recipe(tmp_path / "recipe.yaml").memory.per_class == 5
     with pytest.raises(UserError, match=r"memory.per_class=6 can have no effect"):
         load_recipe(tmp_path / "recipe.yaml", ["memory.per_class=6"])
+
+
+def test_keys_of_later_tasks_are_judged_again_when_the_data_makes_only_one():
+    _, verdict = load_and_judge("c100_ucir", {"scenario.base": 100, "train.lr": 0.5, "method.flat": 1, "seed": 1})
+    assert not verdict.on(2).in_vain and verdict.on(1).in_vain.keys() == {"train.lr", "method.flat"}
+    _, verdict = load_and_judge({"extends": "c100_ucir", "train.lr": 0.5}, {"scenario.base": 100})
+    assert not verdict.on(1).in_vain
 
 
 def test_sizes_apply_to_every_shipped_recipe():

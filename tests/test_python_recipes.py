@@ -158,6 +158,16 @@ def test_imported_neighbours_count_and_are_the_code_that_runs(tmp_path):
     assert weights == (1, 2, 3, 1) and len(set(digests)) == 3 and digests[0] == digests[3]
 
 
+def test_a_digest_of_format_1_holds_until_the_file_itself_is_edited(tmp_path):
+    plug_in(tmp_path, 1)
+    file = tmp_path / "mine.py"
+    old = f"sha-{hashlib.sha256(ast.unparse(ast.parse(file.read_text())).encode()).hexdigest()[:8]}"
+    recipe = load_recipe("c100_replay", {"method.name": f"{file}:Mine", "code_digest": old})
+    assert present_code(recipe) == old
+    file.write_text(file.read_text() + " + 1")
+    assert present_code(recipe) != old
+
+
 def test_a_file_without_such_imports_has_the_digest_of_its_own_code():
     examples = Path(__file__).parents[1] / "examples"
     code = ast.unparse(ast.parse((examples / "derpp.py").read_text()))

@@ -5,10 +5,11 @@ import dataclasses
 import dis
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -30,8 +31,17 @@ def code_digest(*names: Any) -> str | None:
     """Of the user's classes among these names, as they are now."""
     if not (own := [name for name in names if is_import_path(name)]):
         return None
-    code = "".join(part for name in own for part in code_of(name))
-    return "sha-" + hashlib.sha256(code.encode(errors="replace")).hexdigest()[:8]  # YAML could take hex for a number
+    return digest_of(part for name in own for part in code_of(name))
+
+
+def format_1_code_digest(*names: Any) -> str:
+    """As run folders of format 1 have it: of each class's own file, without the files that it imports."""
+    return digest_of(part for name in names if is_import_path(name) for part in islice(code_of(name), 1))
+
+
+def digest_of(code: Iterable[str]) -> str:
+    text = "".join(code).encode(errors="replace")
+    return "sha-" + hashlib.sha256(text).hexdigest()[:8]  # YAML could take hex alone for a number
 
 
 def code_of(name: str) -> Iterator[str]:

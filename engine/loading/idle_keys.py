@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from fnmatch import filter as matching
 
 from ..kernels.augment import View
-from ..methods import Method, Objective
+from ..methods import METHODS, Method, Objective
 from ..methods.incremental.co2l import Co2L
 from ..methods.incremental.il import ILBaseline
 from ..methods.incremental.podnet import PODNet
@@ -18,8 +18,9 @@ from .differences import flatten
 # Patterns of keys, whether they are idle, and then why and what to do.
 Rules = Iterator[tuple[str, bool, str]]
 
+SELF_SUPERVISED = tuple(METHODS[name] for name in ("simclr", "barlow", "simsiam", "byol", "vicreg"))
 STRENGTHS = "brightness", "contrast", "saturation", "hue"
-ONE_TASK = "it acts only after the first task. Raise scenario.tasks"
+ONE_TASK = "it acts only after the first task, and there is no other. Raise scenario.tasks, or lower scenario.base"
 NO_MEMORY = "it needs exemplars, and none are kept. Set memory.per_class or memory.total"
 
 
@@ -174,6 +175,16 @@ def method_rules(recipe: Recipe, method: type[Method]) -> Rules:
         f"{name} keeps no exemplars. Choose a method that does",
     )
     yield "memory.*", issubclass(method, Joint), f"{name} keeps every image. Set method.name=replay"
+    yield (
+        "scenario.label_noise",
+        method in SELF_SUPERVISED,
+        f"{name} trains without labels, and is tested on the true ones. Choose a supervised method",
+    )
+    yield (
+        "method.flat method.spatial framework.attention_*",
+        recipe.model.frozen,
+        "it holds the backbone close to the teacher's, and a frozen one never moves. Set model.frozen=false",
+    )
     yield "memory.selection", forgets, NO_MEMORY
     yield (
         "model.width",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from json import dumps
 from typing import Any
 
@@ -15,7 +16,7 @@ from .layers import Layer, Tree, merge, stacked, value_at
 from .limits import shortened
 from .validation import validate
 
-SWITCHED_OFF: tuple[Any, ...] = None, 0, [], "none"  # to switch off what cannot act is no mistake
+CUTTING_KEYS = "scenario.", "data.root", "data.classes"  # they decide what the tasks are
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,16 @@ class Verdict:
 
     acting: set[str]
     in_vain: dict[str, str]  # the message for each
+    if_one_task: dict[str, str]  # those that are in vain too, should the data make only one task
+
+    def on(self, tasks: int) -> "Verdict":
+        """Once the data has shown how many tasks there are."""
+        found = self.if_one_task if tasks == 1 else {}
+        return Verdict(self.acting - found.keys(), self.in_vain | found, {})
+
+
+def no_effect(key: str, value: Any, why: str) -> str:
+    return f"{key}={shortened(dumps(value))} can have no effect: {why}"
 
 
 def refuse(in_vain: Mapping[str, str]) -> None:
@@ -32,19 +43,36 @@ def refuse(in_vain: Mapping[str, str]) -> None:
 
 
 def judge(recipe: Recipe, layers: list[Layer]) -> Verdict:
-    values, idle = values_of(recipe), idle_keys(recipe, method_class(recipe.method.name))
-    chosen = [(index, key) for index, layer in enumerate(layers) if layer.by_user for key in layer.keys]
+    method = method_class(recipe.method.name)
+    values, idle = values_of(recipe), idle_keys(recipe, method)
+    chosen = [(index, key) for index, layer in enumerate(layers) for key in layer.chosen]
     last_set = {key: index for index, layer in enumerate(layers) for key in layer.keys}
-    in_vain = {
-        key: f"{key}={shortened(dumps(values[key]))} can have no effect: {idle[key]}"
+    after = cache(lambda count: values_after(layers[:count], recipe))
+    changed = [
+        key
         for index, key in chosen
-        if key in idle
-        and values[key] not in SWITCHED_OFF
-        and values[key] == values_after(layers[: index + 1], recipe).get(key)
-        and values[key] != values_after(layers[:index], recipe).get(key)
-        and was_idle(key, layers[: last_set[key] + 1], recipe)
+        if not is_switched_off(key, values.get(key))
+        and values[key] == after(index + 1).get(key)
+        and not values[key] == after(index).get(key) == after(0).get(key)  # a default that is merely written out
+    ]
+    in_vain = {
+        key: no_effect(key, values[key], idle[key])
+        for key in changed
+        if key in idle and was_idle(key, layers[: last_set[key] + 1], recipe)
     }
-    return Verdict({key for _, key in chosen if key not in idle}, in_vain)
+    last_cut = max((index for key, index in last_set.items() if key.startswith(CUTTING_KEYS)), default=0)
+    one_task = recipe.model_copy(update={"scenario": recipe.scenario.model_copy(update={"tasks": 1})})
+    if_one_task = {
+        key: no_effect(key, values[key], why)
+        for key, why in (idle_keys(one_task, method) if changed else {}).items()
+        if key in changed and key not in idle and last_set[key] >= last_cut and not key.startswith("scenario.")
+    }
+    return Verdict({key for _, key in chosen if key not in idle}, in_vain, if_one_task)
+
+
+def is_switched_off(key: str, value: Any) -> bool:
+    """To switch off what cannot act is no mistake. As an order, 0 is a seed."""
+    return value in (None, [], "none") or (value == 0 and key != "scenario.order")
 
 
 def values_of(recipe: Recipe) -> dict[str, Any]:
@@ -71,8 +99,9 @@ def values_after(layers: list[Layer], whole: Recipe) -> dict[str, Any]:
     recipe = so_far(layers, whole)
     if recipe is None:
         return dict(flatten(stacked(layers)))
-    sections = {"method": type(whole.method), "framework": Framework, "evaluation.linear_probe": ProbeOptimization}
-    defaults = {name: section.model_construct().model_dump(mode="json") for name, section in sections.items()}
+    method = type(whole.method).model_construct(name=whole.method.name)
+    sections = {"method": method, "framework": Framework(), "evaluation.linear_probe": ProbeOptimization()}
+    defaults = {name: section.model_dump(mode="json") for name, section in sections.items()}
     return dict(flatten(defaults)) | values_of(recipe)
 
 

@@ -1,8 +1,8 @@
 """A recipe is made in layers: the files that it extends, its own keys, and then the overrides."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, cached_property, reduce
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,7 +15,7 @@ from .differences import flatten
 from .limits import MAX_FILES, require_modest, require_within, shortened
 from .live_classes import name_of
 from .user_code import anchored, is_import_path
-from .yaml_files import Unreadable, is_shipped, locate, parse_yaml, read_yaml
+from .yaml_files import SHIPPED, Unreadable, is_shipped, locate, parse_yaml, read_yaml
 
 Tree = dict[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -33,15 +33,19 @@ class Layer:
     """The keys of one file, or of one command."""
 
     entries: list[Tree]  # in the order that they apply
-    by_user: bool  # and not shipped with Onward or written by it
+    onwards: Collection[str] = ()  # the keys that Onward shipped or wrote. The user chose the others
 
     def over(self, base: Tree) -> Tree:
         return reduce(merge, self.entries, base)
 
-    @property
+    @cached_property
     def keys(self) -> dict[str, Any]:
         """With dots."""
         return dict(flatten(self.over({})))
+
+    @property
+    def chosen(self) -> list[str]:
+        return [key for key in self.keys if key not in self.onwards]
 
 
 def stacked(layers: Iterable[Layer]) -> Tree:
@@ -79,18 +83,42 @@ def tree_layers(tree: Tree, path: Path | None, children: tuple[Path, ...]) -> It
     if tree.keys() & {"recipes", "groups"}:
         raise UserError(f"{path or 'this'} is a sweep: give it to `onward sweep`, which only checks it with --dry-run")
     is_resolved = tree.keys() >= RESOLVED_KEYS and "extends" not in tree
-    folder, parents = path.parent if path else Path(), tree.pop("extends", None) or []
-    for parent in parents if isinstance(parents, list | tuple) else [parents]:
-        yield from file_layers(locate(str(parent), folder, excluding=path), children)
-    yield Layer(entries_of(tree.items(), folder), by_user=not (is_resolved or (path and is_shipped(path))))
+    folder, parents = path.parent if path else Path(), pop_parents(tree)
+    for parent in parents:
+        yield from file_layers(locate(parent, folder, excluding=path), children)
+    layer = Layer(entries_of(tree.items(), folder))
+    is_onwards = is_resolved or (path and is_shipped(path))
+    yield Layer(layer.entries, layer.keys if is_onwards else copied_keys(parents, layer.keys))
+
+
+def pop_parents(tree: Tree) -> list[str]:
+    parents = tree.pop("extends", None) or []
+    return [*map(str, parents if isinstance(parents, list | tuple) else [parents])]
+
+
+def copied_keys(parents: list[str], keys: dict[str, Any]) -> set[str]:
+    """If this is a copy of a shipped file, with all its parents and keys, those keys that were left as they were."""
+    return {
+        key
+        for its_parents, its_keys in shipped_files()
+        if its_parents == parents and its_keys.keys() <= keys.keys()
+        for key, value in its_keys.items()
+        if keys[key] == value
+    }
+
+
+@cache
+def shipped_files() -> list[tuple[list[str], dict[str, Any]]]:
+    trees = [read_yaml(path) for path in (*SHIPPED.glob("*.yaml"), *SHIPPED.glob("parts/*.yaml"))]
+    return [(pop_parents(tree), dict(flatten(tree))) for tree in trees]
 
 
 def override_layer(overrides: Overrides) -> Layer:
     if isinstance(overrides, Mapping):
         require_modest(overrides, "the overrides")
-        return Layer(entries_of(overrides.items(), Path()), by_user=True)
+        return Layer(entries_of(overrides.items(), Path()))
     typed = [overrides] if isinstance(overrides, str) else overrides
-    return Layer(entries_of(map(parse_override, typed), Path()), by_user=True)
+    return Layer(entries_of(map(parse_override, typed), Path()))
 
 
 def parse_override(typed: str) -> tuple[str, Any]:

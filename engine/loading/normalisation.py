@@ -23,7 +23,7 @@ def is_chosen(key: str, layers: list[Layer]) -> bool:
     last = max((index for index, layer in enumerate(layers) if key in layer.keys), default=None)
     if last is None:
         return False
-    return layers[last].by_user or weights_named(layers[: last + 1]) == weights_named(layers)
+    return key in layers[last].chosen or weights_named(layers[: last + 1]) == weights_named(layers)
 
 
 def weights_named(layers: list[Layer]) -> list[object]:

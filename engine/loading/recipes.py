@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from ..errors import UserError
 from ..recipe import Recipe
 from ..runtime.files import replacing
-from .code_digests import code_digest
+from .code_digests import code_digest, format_1_code_digest
 from .differences import INCIDENTAL_KEYS
 from .in_vain import Verdict, judge, refuse
 from .layers import Overrides, merge, nest, override_layer, parse_override, recipe_layers, stacked
@@ -86,8 +86,9 @@ def override(recipe: Recipe, overrides: Overrides) -> Recipe:
 
 
 def present_code(recipe: Recipe) -> str | None:
-    """The digest of its own method and backbone as they are now, whatever `code_digest` says."""
-    return code_digest(recipe.method.name, recipe.model.backbone)
+    """The digest of its own method and backbone as they are now, of the same kind as `code_digest`."""
+    names = recipe.method.name, recipe.model.backbone
+    return recipe.code_digest if recipe.code_digest == format_1_code_digest(*names) else code_digest(*names)
 
 
 def write_recipe(path: Path, recipe: Recipe) -> None:

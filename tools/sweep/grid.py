@@ -178,7 +178,9 @@ def runs_of(group: Group, file: Path, folder: Path) -> Iterator[Run]:
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
         lost = discarded(group.set, varied)
-        verdict = Verdict(verdict.acting - (lost.keys() - varied.keys()), verdict.in_vain | lost)
+        verdict = replace(
+            verdict, acting=verdict.acting - (lost.keys() - varied.keys()), in_vain=verdict.in_vain | lost
+        )
         variant, code = variant_name(path.stem, varied), present_code(recipe)
         for seed in group.seeds or [recipe.seed]:
             run = Run(variant, recipe.model_copy(update={"seed": seed}), code, verdict)
