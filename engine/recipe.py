@@ -55,11 +55,11 @@ class Data(Section):
     classes: PositiveInt | str | None = None
     """A named class list, a file of class names, a count, or null for all."""
     image_size: Annotated[int, Field(ge=8, le=1024)] = 32
-    """The side of every view, in pixels."""
+    """The width and height of the images that the network sees, in pixels."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     """Subtracted from each channel, on a scale of 0 to 1. Pretrained weights bring their own, as for `std`."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
-    """Divides each channel."""
+    """Each channel is then divided by this."""
     class_level: PositiveInt | None = None
     """Which level of nested folders names the classes, counted from 1 below the split. Null requires it to be clear."""
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
@@ -72,7 +72,8 @@ class Data(Section):
     allow_test_copies: bool = False
     """Accept a given split in which over 5% of the test images are copies of training images."""
     budget_gb: NonNegativeFloat | None = None
-    """Tasks larger than this are streamed. Null goes by the device's free memory."""
+    """A task whose decoded images take more gigabytes than this is streamed from disk, and not kept on the device. Null
+    goes by the device's free memory."""
 
     @property
     def roots(self) -> list[str]:
@@ -81,7 +82,8 @@ class Data(Section):
 
 class Scenario(Section):
     kind: Literal["classes", "data"] = "classes"
-    """Tasks bring new classes, or equal random shares of all classes: `tasks` of them, else as many as for classes."""
+    """With `classes`, each task brings new classes. With `data`, each brings an equal random share of the images of all
+    classes; there are `tasks` of them, or else as many as `base` and `increment` would make."""
     base: PositiveInt | None = None
     """Classes in the first task. Null means `increment`."""
     increment: PositiveInt = 10
@@ -92,7 +94,7 @@ class Scenario(Section):
     tasks: PositiveInt | None = None
     """Stop after this many tasks."""
     skip: NonNegativeInt = 0
-    """Leave the first tasks out of training, but not out of evaluation."""
+    """Leave this many first tasks out of training, but not out of evaluation."""
     fraction: Share = 1.0
     """The share of each class's training images that is used."""
     label_noise: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -123,11 +125,12 @@ class Model(Section):
     width: Annotated[int, Field(ge=4)] = 64
     """Scales every layer of the ResNets and of projectors; 64 is the standard network."""
     stem: Literal["cifar", "cifar_padded", "imagenet", "podnet"] = "cifar"
-    """3x3; 3x3 with padding 2; 7x7 of stride 2 with max-pooling; or 3x3 of stride 1 with max-pooling."""
+    """The first convolution: 3x3 (`cifar`), 3x3 with padding 2 (`cifar_padded`), 7x7 of stride 2 with max-pooling
+    (`imagenet`), or 3x3 of stride 1 with max-pooling (`podnet`)."""
     omit_relu: Literal["none", "last", "stages"] = "none"
     """Leave out the ReLU after the last block (UCIR), or after each stage (PODNet)."""
     zero_init_residual: bool = False
-    """Start each branch's last BatchNorm scale at 0."""
+    """Start the scale of each residual branch's last BatchNorm at 0."""
     gates: Literal["none", "se", "two_stream"] = "none"
     """Channel gates: ordinary squeeze-and-excitation, or Murata's, which read an ungated second stream."""
     weights: Text | None = None
@@ -147,9 +150,10 @@ class Optimization(Section):
     epochs: PositiveInt = 160
     """Epochs per task."""
     batch_size: Annotated[int, Field(ge=2)] = 128
-    """Images per step, over all ranks."""
+    """Images per step, summed over all GPUs or processes."""
     last_batch: Literal["fill", "drop"] = "fill"
-    """Fill an epoch's last batch from the start of its order, or drop it unless it is the only one."""
+    """What happens to an epoch's short last batch: `fill` completes it with the epoch's first images, and `drop` leaves
+    it out unless it is the only one."""
     micro_batches: PositiveInt = 1
     """Gradient accumulation: each batch passes the network in this many parts, and one update follows. BatchNorm and
     losses over pairs of images then see one part at a time."""
@@ -166,21 +170,21 @@ class Optimization(Section):
     clip_norm: PositiveFloat | None = None
     """Scale the whole gradient down to this Euclidean norm where it is longer."""
     weight_decay: NonNegativeFloat = 0.0
-    """On every trained parameter."""
+    """The weight decay of every trained parameter."""
     schedule: Literal["cosine", "step"] = "cosine"
     """How the rate changes. `step` with no milestones is constant."""
     schedule_by: Literal["epoch", "step"] = "epoch"
     """Whether the warm-up and the schedule move once an epoch or at every step."""
     final_lr: NonNegativeFloat = 0.0
-    """Where the cosine ends."""
+    """The learning rate at which the cosine ends."""
     milestones: tuple[Share, ...] = ()
     """The shares of the task after which `step` multiplies the rate by `step_factor`."""
     step_factor: Share = 0.1
-    """See `milestones`."""
+    """Multiplies the learning rate at each of the `milestones`."""
     warmup_epochs: NonNegativeInt = 0
     """Epochs of linear warm-up. One that would last the whole task is cut to half of it."""
     warmup_lr: NonNegativeFloat = 0.0
-    """Where the warm-up starts."""
+    """The learning rate at which the warm-up starts."""
 
     @model_validator(mode="after")
     def milestones_count(self) -> Self:
@@ -213,15 +217,17 @@ class Train(Optimization):
     keep_momentum: bool = False
     """Carry the optimiser's state, such as SGD's momentum, from one task into the next."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the backbone's arithmetic; weights, statistics and losses stay fp32. `auto` is what the hardware has."""
+    """The precision of the backbone's arithmetic. Weights, statistics and losses stay in fp32. `auto` picks what the
+    hardware supports natively."""
     compile: bool | Literal["auto", "aot_eager"] = "auto"
     """`torch.compile` the loss. `auto` does on a GPU only; `aot_eager` traces without generating code."""
     cuda_graph: bool = True
     """Replay the whole step as one CUDA graph. Applies to runs on one GPU."""
     batch_norm: Literal["global", "per_rank"] = "global"
-    """Whose images BatchNorm's statistics span. `per_rank` saves collectives, but results then depend on the ranks."""
+    """Whether BatchNorm takes its statistics over the whole batch, or over each process's part. `per_rank` needs less
+    communication, but the result then depends on the world size."""
     checkpoint_minutes: NonNegativeFloat = 10.0
-    """Time between checkpoints. One is also written when a phase ends, and on a signal to stop."""
+    """Minutes between checkpoints. One is also written when a phase ends, and on a signal to stop."""
 
     def of_task(self, index: int) -> Self:
         if index > 0:
@@ -238,13 +244,13 @@ class MethodOptions(Section):
 
 class Framework(Section):
     alpha: Annotated[Share, Search((0.3, 0.5, 0.7))] = 0.7
-    """The classification loss's share beside SimSiam's. At 1 there is no SimSiam branch."""
+    """The weight of the classification loss, with 1 - alpha for SimSiam's. At 1 there is no SimSiam branch."""
     attention_source: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 1.0
-    """Weight that holds the gates' inputs still."""
+    """Loss weight of the attention term that keeps the gates' inputs close to the teacher's."""
     attention_new: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 1.0
-    """Weight that holds the gates still at the student's inputs."""
+    """Loss weight of the attention term that compares the student's and the teacher's gates on the student's inputs."""
     attention_old: Annotated[NonNegativeFloat, Later, Search(HALVES)] = 1.0
-    """Weight that holds the gates still at the teacher's inputs."""
+    """Loss weight of the attention term that compares the student's and the teacher's gates on the teacher's inputs."""
     view: str = "strong"
     """The entry of `views` that SimSiam trains on."""
     projector_width: PositiveInt | None = None
@@ -278,9 +284,10 @@ class Recipe(Section):
     continue_from: Text | None = None
     """A finished run whose model, exemplars and state this one takes over, to train only the tasks that follow."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
-    """Where else each epoch's losses and each task's results are logged."""
+    """Also log each epoch's losses and each task's results to any of `tensorboard`, `wandb` and `mlflow`."""
     code_digest: Text | None = None
-    """Of your own method and backbone and what they import, so that edited code is another run. Null computes it."""
+    """A hash of your own method and backbone, and of your files that they import, so that edited code makes another
+    run. Null computes it."""
     data: Data = Data()
     scenario: Scenario = Scenario()
     memory: Memory = Memory()

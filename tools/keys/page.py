@@ -11,6 +11,13 @@ from ...methods.representation.objective import ObjectiveOptions
 from ...models.foreign import TimmOptions
 from ...recipe import MethodOptions, Model, Optimization, Recipe, Train
 
+INTRODUCTION = """\
+This page lists every key of a [recipe](recipes.md), and `onward keys` prints it. A key with dots, such as `train.lr`,
+is written that way in an override. In a file it may also be nested: `train: {lr: 0.1}`.
+
+A default applies only where no recipe sets the key, and the shipped recipes set many. `onward check RECIPE` shows the
+values that a recipe ends up with. The keys of each entry of `views` are in [views.md](views.md)."""
+
 
 def rows(section: type[BaseModel], prefix: str, omit: Collection[str] = ()) -> Iterator[str]:
     for name, field in section.model_fields.items():
@@ -41,6 +48,4 @@ def page() -> str:
         tables[f"`method.name: {name}`"] = [*rows(method.Options, "method.", omit=common.model_fields)]
     header = "| Key | Default | Meaning |\n|---|---|---|\n"
     sections = [f"## {title}\n\n{header}" + "\n".join(lines) for title, lines in tables.items() if lines]
-    return "\n\n".join(
-        ["# Recipe keys", "Written by `onward keys`. A view's keys are in [views.md](views.md).", *sections]
-    )
+    return "\n\n".join(["# Recipe keys", INTRODUCTION, *sections])
