@@ -3,11 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-
-def vouched_digest(typed: str) -> str:
-    if not typed.startswith("code_digest="):
-        raise argparse.ArgumentTypeError(f"an export takes one run, and no override such as '{typed}'")
-    return typed.removeprefix("code_digest=")
+from .saved_model import add_task, split_off_digest
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,15 +13,17 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("run", help="a run folder")
     parser.add_argument("--out", metavar="FOLDER", help="where to write (default: RUN/export)")
-    parser.add_argument("--task", type=int, metavar="N", help="the model after task N, from 1 (default: the last)")
+    add_task(parser)
     parser.add_argument(
         "digest",
-        nargs="?",
-        type=vouched_digest,
+        nargs="*",
         metavar="code_digest=DIGEST",
         help="the run's own digest, to export with code that you have edited since in a way that changes no result",
     )
     args = parser.parse_intermixed_args(argv)
+    others, digest = split_off_digest(args.digest)
+    if others:
+        parser.error(f"an export takes one run, and no override such as '{others[0]}'")
     from ..workflows.export import export
 
-    export(args.run, args.out, args.task, args.digest)
+    export(args.run, args.out, args.task, digest)

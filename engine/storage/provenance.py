@@ -18,6 +18,9 @@ class Data(TypedDict, total=False):
     scored_on: str  # "test", or "validation" for images that were held out of training
     test_split: dict[str, Any]  # its `name`, or that Onward has `made` it
     kind: str
+    encoding: dict[str, int] | None  # how shards have resized and compressed the images
+    bit_depth: int  # of 16-bit images, if there are any
+    source: dict[str, Any]  # what shards were made from
     images: dict[str, int]
     each: list["Data"]  # in a sequence of data sets
 
@@ -54,3 +57,9 @@ def images_of(data: Data) -> Data:
     if older := fingerprint_v1(data):
         images["fingerprint_v1"] = older
     return images
+
+
+def common_to_all(data: Data, key: str) -> Any:
+    """What every data set of a run records under this key, or None if they differ."""
+    first, *others = (part.get(key) for part in data.get("each", [data]))
+    return first if all(other == first for other in others) else None

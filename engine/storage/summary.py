@@ -36,6 +36,7 @@ class TaskResult(TypedDict, total=False):
     nmc: NearestMean
     linear_probe: list[FiniteFloat]
     transfer: dict[str, dict[str, Any]]
+    on: dict[str, dict[str, Any]]  # by the data that `onward eval --on` was given
 
 
 class Score(TypedDict, total=False):

@@ -9,6 +9,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from ..data.pixels import FULL_DEPTH
 from ..errors import UserError
 from ..methods.base import Method
 from ..models.weights import backbone_weights
@@ -16,6 +17,7 @@ from ..recipe import Model, Recipe
 from ..runtime.files import replace_together, require_writable, typed_path
 from ..runtime.progress import log, show_messages
 from ..storage.models import load
+from ..storage.provenance import Data, common_to_all
 from ..storage.run_folder import RunFolder
 from .portable import as_onnx, traced
 
@@ -44,7 +46,7 @@ def export(
         "output": "scores" if method.classifies else "features",
         "classifier": predictor.classifier_name,
         "class_names": predictor.class_names,
-        "preprocessing": preprocessing(recipe),
+        "preprocessing": preprocessing(recipe, folder.summary()["provenance"]["data"]),
         "backbone": {
             "loads_into": None if has_grown else stock_architecture(recipe.model),
             "features": method.backbone.feature_width,
@@ -79,11 +81,13 @@ def files_of_earlier_export(out: Path) -> set[str]:
     return ours & {BACKBONE, PROGRAM, ONNX}
 
 
-def preprocessing(recipe: Recipe) -> dict[str, Any]:
+def preprocessing(recipe: Recipe, trained_on: Data) -> dict[str, Any]:
     view, data = recipe.test_view, recipe.data
     if view.crop != "center" or any((view.flip, view.jitter, view.grayscale, view.blur, view.solarize)):
         raise UserError("this run's views.test augments its images, and an export can describe only a central crop")
     return {
+        "bit_depth": common_to_all(trained_on, "bit_depth") or FULL_DEPTH,
+        "shards": common_to_all(trained_on, "encoding"),
         "resize": round(data.image_size / view.center_fraction),
         "interpolation": view.interpolation,
         "crop": data.image_size,
