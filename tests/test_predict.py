@@ -135,13 +135,14 @@ def test_files_are_prepared_as_the_runs_shards_were(tmp_path, monkeypatch):
     pytest.importorskip("ffcv")
     monkeypatch.setattr(exporting, "find_spec", lambda _: None)
     root = tiny.write_images(tmp_path / "set", classes=4, test=1) / "train"
-    shards = convert(root, tmp_path / "shards", max_side=17, lossless_side=15, jpeg_quality=10)
+    shards = convert(root, tmp_path / "shards", max_side=19, lossless_side=17, jpeg_quality=10)
     keys = KEYS | {"scenario.tasks": 1, "scenario.order": "natural", "scenario.increment": 4}
     last = launching.train("c100_finetune", tmp_path / "shards", tmp_path / "run", keys)["last"]
     for data in root, tmp_path / "shards":
         found = evaluate_on(tmp_path / "run", data)
         assert (found["images"], found["accuracy"]) == (len(shards.test), last)
 
+    assert set(shards.test.shard.index["jpeg"].to_pylist()) == {False, True}
     files, stored = [root / shards.test.name(sample) for sample in range(len(shards.test))], []
     for sample, size in enumerate(shards.test.measure(np.arange(len(files)))):
         shards.test.read(np.array([sample]), np.zeros(1, np.int64), pixels := np.empty(3 * size.prod(), np.uint8))
@@ -153,7 +154,7 @@ def test_files_are_prepared_as_the_runs_shards_were(tmp_path, monkeypatch):
     card["preprocessing"]["shards"] = None
     (folder / "model.json").write_text(json.dumps(card))
     from_shards, unprepared = (documented["preprocess"](folder, each) for each in (stored, files))
-    assert (from_files - from_shards).abs().mean() < 0.1 * (unprepared - from_shards).abs().mean()
+    assert torch.equal(from_files, from_shards) and not torch.equal(unprepared, from_shards)
     scores = scores_of(predicted(tmp_path / "run", tmp_path, *files), model.class_names)
     torch.testing.assert_close(scores, model(from_files), atol=1e-3, rtol=1e-3)
 

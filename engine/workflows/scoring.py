@@ -1,7 +1,6 @@
 """A run's classifier on other images than the run's own, prepared as those were, in bounded memory."""
 
-import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -47,20 +46,12 @@ class Scoring:
 
     def decoded(self, split: SourceSplit, bit_depth: int | None = None) -> Iterator[np.ndarray | BadImage]:
         """Each image as (height, width, 3). If the run read shards, as it would have come out of them."""
-        stored = common_to_all(self.trained_on, "encoding")
-        if stored:
-            from ..data.shards.writing import encode  # late, because only shards need FFCV
+        encoding = common_to_all(self.trained_on, "encoding")
+        prepared = through_shards(ShardEncoding(**encoding)) if encoding else np.array
 
         def pixels(key: int) -> np.ndarray | BadImage:
             image = split.source.load(key)
-            if isinstance(image, BadImage):
-                return image
-            if stored:
-                contents, is_jpeg, height, width = encode(image, ShardEncoding(**stored))
-                image = (
-                    Image.open(io.BytesIO(contents)) if is_jpeg else Image.frombytes("RGB", (width, height), contents)
-                )
-            return np.array(image)
+            return image if isinstance(image, BadImage) else prepared(image)
 
         set_bit_depth(split, common_to_all(self.trained_on, "bit_depth") if bit_depth is None else bit_depth)
         split.source.prepare(split.keys)
@@ -90,6 +81,24 @@ class Scoring:
             features = self.model.features(images.to(self.hardware.device, memory_format=torch.channels_last))
         scores = self.model.method.classifiers()[self.classifier_name](features.float())
         return scores[:, : len(self.class_names)].cpu().numpy()
+
+
+def through_shards(encoding: ShardEncoding) -> Callable[[Image.Image], np.ndarray]:
+    """From an image to the pixels that a run reads once it has been converted."""
+    from ..data.shards.writing import encode  # late, as it needs the [ffcv] extra
+
+    try:
+        from simplejpeg import decode_jpeg
+    except ImportError:
+        raise UserError("a run that read shards needs simplejpeg: install it, or Onward's [ffcv] extra") from None
+
+    def pixels(image: Image.Image) -> np.ndarray:
+        contents, is_jpeg, height, width = encode(image, encoding)
+        if is_jpeg:  # FFCV uses the fast DCT, whose pixels are nearly one level darker than Pillow's
+            return decode_jpeg(contents, fastdct=True)
+        return np.frombuffer(contents, np.uint8).reshape(height, width, 3).copy()
+
+    return pixels
 
 
 def best_first(scores: np.ndarray) -> np.ndarray:
