@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> None:
         type=lambda text: text.replace(",", " ").split(),
         default=[],
         metavar="A,B",
-        help="the table's columns, such as aia,last,bwt (default: aia,last and what the papers report)",
+        help="the table's columns, such as aia,last,aa_old (default: aia,last and what the papers report)",
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--out", default="report", metavar="FOLDER", help="where the files go (default: report)")

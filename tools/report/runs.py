@@ -20,7 +20,7 @@ from .text import printable
 
 Keys = dict[str, Any]
 
-SUMMARY_FIGURES = "aia", "last", "aa_old", "aa_new", "forgetting", "average_forgetting", "bwt", "fwt"
+SUMMARY_FIGURES = "aia", "last", "aa_old", "aa_new", "forgetting"
 NEEDED_KEYS: Keys = {
     "seed": int,
     "data.root": str | list,

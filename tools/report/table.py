@@ -20,9 +20,6 @@ METRICS = {
     "aa_old": "AA_old",
     "aa_new": "AA_new",
     "forgetting": "Forgetting",
-    "average_forgetting": "Avg. forgetting",
-    "bwt": "BWT",
-    "fwt": "FWT",
     "nme_aia": "NME AIA",
     "nme_last": "NME last",
     "best_knn_last": "Best k-NN",
@@ -31,7 +28,7 @@ METRICS = {
     "forward_transfer": "Forward transfer",
     "task_exclusion_difference": "Task exclusion",
 }
-LOWER_IS_BETTER = {"forgetting", "average_forgetting"}
+LOWER_IS_BETTER = {"forgetting"}
 UNRANKED = {"holding_95_percent", "task_exclusion_difference"}
 SCORES = {"nme": "NME", "knn": "k-NN"}
 TEXT_HEADINGS = "Method", "Score", "Runs"  # the other columns hold figures
