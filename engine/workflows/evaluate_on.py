@@ -14,7 +14,7 @@ from ..data.scenario import open_datasets
 from ..data.shards.reading import ShardSplit, list_shards
 from ..data.sources.builtin import is_built_in
 from ..data.sources.recognising import list_source
-from ..data.sources.splits import choose_test
+from ..data.splits import choose_test
 from ..data.text import bullets, local_path
 from ..errors import UserError
 from ..evaluation.evaluator import Result, percent
