@@ -24,14 +24,20 @@ class Tile(NamedTuple):
 # In order of preference: a sweep takes the first that fits in shared memory.
 STATISTICS_TILES = (Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 4, 3), Tile(64, 64, 4, 3))
 GRADIENT_TILES = (Tile(128, 64, 8, 3), Tile(64, 64, 4, 3))
-SMALL_TILES = (Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 16, 4, 2))
+SMALL_TILES = (Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 16, 4, 2), Tile(16, 16, 4, 2))
 TALL_TILES_FROM = 16384  # rows; with fewer, tiles of 128 would leave multiprocessors idle
 NORMALISED_ROWS = 16
 
 
 @functools.cache
 def shared_memory_bytes(device: torch.device) -> int:
-    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    most = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+    return usable_bytes(most, torch.cuda.get_device_capability(device)[0])
+
+
+def usable_bytes(shared_bytes: int, major: int) -> int:
+    """For the tensor cores of sm_100 and sm_110, Triton buffers up to twice what `choose_tile` counts."""
+    return shared_bytes // 2 if major in (10, 11) else shared_bytes
 
 
 @functools.cache

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import pytest
 from interpreter_process import call_pickled, switch_interpreter_on
 
-SHARED_MEMORY_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that one block may ask for
+# The most that one block may ask for.
+SHARED_MEMORY_BYTES = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +55,7 @@ def compile_for(monkeypatch, tmp_path):
     """`compile_for(90, function, *args, **kwargs)` returns a `Binary` for each kernel that the function launches.
 
     Nothing runs, so pass CPU or meta tensors. Each kernel is specialised on its arguments as in a real launch, and
-    must fit in the shared memory of the architecture: 80, 86 or 90.
+    must fit in the shared memory of the architecture.
     """
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget

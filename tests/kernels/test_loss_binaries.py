@@ -5,12 +5,13 @@ import torch
 from loss_oracles import PAIRWISE, SETTINGS, differentiate, random_inputs, triton_on_cpu_tensors
 
 from onward import kernels
+from onward.kernels.pairwise_triton import usable_bytes
 
 TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async"}
 
 
 def compile_loss(compile_for, architecture, name, inputs):
-    with triton_on_cpu_tensors(compile_for.shared_bytes[architecture]):
+    with triton_on_cpu_tensors(usable_bytes(compile_for.shared_bytes[architecture], architecture // 10)):
         return compile_for(architecture, differentiate, getattr(kernels, name), name, inputs, SETTINGS[name])
 
 
@@ -29,6 +30,13 @@ def test_the_sweeps_run_on_tensor_cores(compile_for, architecture, name, width, 
     for sweep in sweeps:
         assert TENSOR_CORES[architecture] in sweep.ptx
         assert "atom." not in sweep.ptx
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"), [(75, "relation_distill"), (100, "relation_distill"), (100, "supcon"), (120, "supcon")]
+)
+def test_the_widest_tiles_fit_on_other_cards(compile_for, architecture, name):
+    assert len(compile_loss(compile_for, architecture, name, random_inputs(name, (256, 256), torch.float16))) == 3
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
