@@ -5,6 +5,7 @@ import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,3 +102,13 @@ def test_a_mistake_in_the_second_task_of_a_users_method_is_found(check, capsys):
 def test_help_does_not_import_torch():
     commands = "import onward.tools.check, onward.tools.export, onward.tools.keys"
     subprocess.run([sys.executable, "-c", f"import sys; {commands}; assert 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize(("major", "minor", "usable"), [(7, 0, False), (8, 9, True), (11, 0, False), (13, 0, True)])
+def test_a_card_needs_kernels_in_this_torch(monkeypatch, major, minor, usable):
+    card = SimpleNamespace(name="card", total_memory=16e9, major=major, minor=minor)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda index: card)
+    monkeypatch.setattr("torch.cuda.get_arch_list", lambda: ["sm_75", "sm_86", "sm_100", "sm_120", "compute_120"])
+    assert machine.gpu().usable == usable

@@ -3,6 +3,7 @@
 import importlib
 import os
 import platform
+import re
 import shutil
 import sysconfig
 from collections.abc import Iterator
@@ -35,10 +36,23 @@ class Finding(NamedTuple):
 
 def gpu() -> Finding:
     if torch.cuda.is_available():
-        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        cards = [*map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))]
+        built_for = torch.cuda.get_arch_list()
+        for card in cards:
+            if not has_kernels(card.major, card.minor, built_for):
+                lacks = f"this torch has kernels for {', '.join(built_for)}, and none for the {card.name}"
+                return Finding("GPU", False, f"{lacks}: install a build of torch for sm_{card.major}{card.minor}")
         return Finding("GPU", True, ", ".join(f"{card.name} ({card.total_memory / 1e9:.0f} GB)" for card in cards))
     fix = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install a CUDA build of torch"
     return Finding("GPU", False, f"runs use the CPU. If there is an NVIDIA card, {fix}")
+
+
+def has_kernels(major: int, minor: int, built_for: list[str]) -> bool:
+    """Machine code (`sm_80`) serves later cards of the same major version, and PTX (`compute_80`) all later ones."""
+    return any(
+        (int(first), int(last)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, last in re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built_for))
+    )
 
 
 def bf16() -> Finding:
