@@ -31,13 +31,14 @@ SMALL_RECIPE = (
     "model.width=16 train.batch_size=8"
 )
 SMALL_KERNELS = "--no-compile --losses supcon --rows 16 --widths 8 --seconds 0"
+ONWARD = "-c", "from onward.tools.cli import main; main()"  # `pip install --target` puts no script on the path
 
 
 class Stage:
     """A Python command that runs in the background and leaves its figures in `result`."""
 
-    def __init__(self, name: str, arguments: Sequence[str], result: Path) -> None:
-        self.name, self.result, self.output = name, result, result.with_suffix(".log")
+    def __init__(self, name: str, arguments: Sequence[str], result: Path, output: Path) -> None:
+        self.name, self.result, self.output = name, result, output
         self.command, self.started = [sys.executable, *arguments], time.monotonic()
         environment = os.environ | {"PYTHONUNBUFFERED": "1"} | ({"OMP_NUM_THREADS": "1"} if name == "tests" else {})
         with self.output.open("w") as output:
@@ -61,6 +62,11 @@ class Stage:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             self.process.wait()
+
+
+def gpu_tests(result: Path) -> list[str]:
+    options = ["-m", "gpu", "-v", "--dist=worksteal", f"--numprocesses={max(1, min(8, cores() // 2))}"]
+    return ["-m", "pytest", *options, f"--junitxml={result}"]
 
 
 def read_tests(path: Path) -> Figures:
@@ -98,17 +104,15 @@ class Check:
 
     def tests(self) -> Stage:
         result = self.scratch / "tests.xml"
-        options = ["-m", "gpu", "-v", "--dist=worksteal", f"--numprocesses={max(1, min(8, cores() // 2))}"]
-        return self.start("tests", ["-m", "pytest", *options, f"--junitxml={result}"], result)
+        return self.start("tests", gpu_tests(result), result)
 
     def bench(self, name: str, arguments: Sequence[str]) -> Stage:
         result = self.scratch / f"{name}.json"
-        onward = ["-c", "from onward.tools.cli import main; main()"]
-        return self.start(name, [*onward, "bench", *arguments, f"--json={result}"], result)
+        return self.start(name, [*ONWARD, "bench", *arguments, f"--json={result}"], result)
 
     def start(self, name: str, arguments: Sequence[str], result: Path) -> Stage:
         self.log(f"Starting the stage '{name}'")
-        self.stages.append(Stage(name, arguments, result))
+        self.stages.append(Stage(name, arguments, result, result.with_suffix(".log")))
         return self.stages[-1]
 
     def finish(self, stage: Stage, by_seconds: float) -> None:
