@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from test_report import rows, write  # noqa: F401
 
 import onward
 from onward.errors import UserError
-from onward.loading.recipes import load_recipe
+from onward.loading.recipes import load_recipe, write_recipe
 from onward.storage.evaluations import add_evaluation
 from onward.storage.provenance import data_differences
 from onward.storage.run_folder import RunFolder
@@ -59,6 +60,14 @@ def test_reports_average_only_runs_on_the_same_data(write, records, averaged):  
     for seed, record in enumerate(records):
         write(f"runs/{seed}", f"c100_bsce seed={seed}", data=record)
     assert sorted(row["Runs"] for row in rows().values()) == averaged
+
+
+def test_a_released_run_is_averaged_with_a_seed_of_today(tmp_path):
+    """Fails for a new key that `NEWER_KEYS` lacks."""
+    released = Path(__file__).parent / "data/runs-format-1/finished"
+    today = shutil.copytree(released, tmp_path / "today")
+    write_recipe(today / "recipe.yaml", RunFolder(released).recipe().model_copy(update={"seed": 1}))
+    assert {label: row["Runs"] for label, row in rows(str(released), str(today)).items()} == {"replay": "2"}
 
 
 def test_a_sweeps_run_refuses_data_that_changed_after_the_check(tmp_path):

@@ -28,6 +28,9 @@ NEEDED_KEYS: Keys = {
     "scenario.skip": int,
     LAST_RECIPE_KEY: list,
 }
+# What a run did in place of the keys that were added after it. Those that are null by default need no entry.
+NEWER_KEYS: Keys = {"data.allow_test_copies": False, "model.frozen": False, "train.groups": []}
+NEWER_OPTIMIZER_KEYS: Keys = {"micro_batches": 1, "betas": [0.9, 0.999], "eps": 1e-8, "schedule_by": "epoch"}
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ def read_run(folder: Path, problems: list[str]) -> Run:
         for key, kind in NEEDED_KEYS.items():
             if not isinstance(keys.get(key), kind):
                 raise ValueError(f"it has no {key}")
+    keys = with_newer_keys(keys)
     if keys.get("train.batch_norm") == "per_rank":  # which makes their number a part of the experiment
         keys["ranks"] = summary["provenance"]["hardware"].get("ranks")
     analyses: Analyses = summary
@@ -119,6 +123,13 @@ def read_run(folder: Path, problems: list[str]) -> Run:
             del task[key]  # type: ignore[misc]
     null_keys = {key for key, value in keys.items() if value is None}
     return Run(folder, keys["seed"], keys["data.root"], experiment_keys(keys), null_keys, summary, analyses)
+
+
+def with_newer_keys(keys: Keys) -> Keys:
+    """So that a run of an earlier release is averaged with today's further seeds."""
+    sections = [key.removesuffix(".last_batch") for key in keys if key.endswith(".last_batch")]
+    newer = NEWER_KEYS | {f"{s}.{key}": value for s in sections for key, value in NEWER_OPTIMIZER_KEYS.items()}
+    return keys | {key: value for key, value in newer.items() if key not in keys}
 
 
 @cache
