@@ -27,6 +27,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
+Candidate = Literal["fused_norm", "gathered_pooling", "merged_launches"]
+
 HALVES = tuple(0.5 * i for i in range(1, 21))
 
 
@@ -223,6 +225,8 @@ class Train(Optimization):
     """`torch.compile` the loss. `auto` does on a GPU only; `aot_eager` traces without generating code."""
     cuda_graph: bool = True
     """Replay the whole step as one CUDA graph. Applies to runs on one GPU."""
+    candidates: Literal["auto"] | tuple[Candidate, ...] = "auto"
+    """Faster paths for a compiled step. `auto` takes those that have passed a trial on this GPU, and `[]` none."""
     batch_norm: Literal["global", "per_rank"] = "global"
     """Whether BatchNorm takes its statistics over the whole batch, or over each process's part. `per_rank` needs less
     communication, but the result then depends on the world size."""

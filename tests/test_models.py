@@ -4,6 +4,7 @@ import pytest
 import torch
 import torchvision
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from onward.methods.incremental.gates import GATED, PLAIN, SSL, GatedResNet
 from onward.models.heads import LinearHead, ProxyHead, learning_only
@@ -11,6 +12,7 @@ from onward.models.mlp import MLP, PROJECTORS
 from onward.models.norm import Group, Norm
 from onward.models.resnet import ResNet
 from onward.recipe import Model
+from onward.runtime.candidates import InUse
 
 
 @pytest.fixture(autouse=True)
@@ -106,8 +108,33 @@ def test_one_pass_equals_a_pass_per_stream_and_view(gates):
     torch.testing.assert_close(
         (encoding.features, encoding.sources, encoding.ssl_features), (features, sources, ssl_features), **close
     )
+    for layer in twin.layer1[0].bn1, twin.layer1[0].bn2:  # before the first gate, the streams are one
+        layer.running_mean[GATED], layer.running_var[GATED] = 0, 1
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), **close)
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()], **close)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("backbone", "gates"), [("resnet18", "two_stream"), ("resnet50", "se"), ("resnet18", "none")])
+def test_fused_layers_equal_pytorchs(monkeypatch, backbone, gates, training):
+    """With groups of two sizes."""
+    kind, more = (ResNet, {"views": 2}) if gates == "none" else (GatedResNet, {"ssl_rows": 4})
+    model = kind(Model(backbone=backbone, width=4, gates=gates)).double().train(training)
+    for name, tensor in model.state_dict().items():
+        if "bn" in name:
+            tensor.uniform_(0.5, 1)
+    images, results = torch.randn(8, 3, 16, 16, dtype=torch.float64), []
+    monkeypatch.setattr(InUse, "fused_norm", True)
+    for folds in False, True:
+        monkeypatch.setattr(Norm, "folds", lambda _, folds=folds: folds)
+        twin = copy.deepcopy(model)
+        for gate in getattr(twin, "gates", ()):
+            gate.float().register_forward_pre_hook(lambda _, given: given[0].float())
+        outputs = [output.float() for output in tree_leaves(vars(twin(images, **more)))]
+        sum(output.square().sum() for output in outputs).backward()
+        results.append((outputs, twin.state_dict(), [parameter.grad for parameter in twin.parameters()]))
+    for fused, stock in zip(*map(tree_leaves, results), strict=True):
+        assert (fused - stock).norm() <= 1e-3 * stock.norm() + 1e-6
 
 
 def test_the_three_sets_of_statistics_stay_apart():

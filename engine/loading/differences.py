@@ -5,7 +5,15 @@ from json import dumps
 from typing import Any
 
 # These change a run's place, its logs or its speed, and not the experiment.
-INCIDENTAL_KEYS = "out", "trackers", "data.budget_gb", "train.compile", "train.cuda_graph", "train.checkpoint_minutes"
+INCIDENTAL_KEYS = (
+    "out",
+    "trackers",
+    "data.budget_gb",
+    "train.compile",
+    "train.cuda_graph",
+    "train.candidates",
+    "train.checkpoint_minutes",
+)
 # A run may go on with other values for these. Data is told apart by its fingerprint.
 FREE_KEYS = {*INCIDENTAL_KEYS, "data.root"}
 

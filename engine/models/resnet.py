@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..kernels.pooling import max_pool
 from ..recipe import Model
-from .norm import Groups, Norm, per_view
+from ..runtime.candidates import InUse
+from .norm import Groups, Norm, per_view, spatial_mean
 from .protocol import Encoding
 
 BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3), "resnet32": (5, 5, 5)}
@@ -27,15 +29,6 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1, padding
     return layer
 
 
-def channels_last(maps: Tensor) -> Tensor:
-    """A view to slice and pool through: autograd builds their gradients contiguously, so in this layout."""
-    return maps.movedim(1, -1)
-
-
-def spatial_mean(maps: Tensor, rows: slice = slice(None)) -> Tensor:
-    return channels_last(maps)[rows].mean((1, 2), dtype=torch.float32)
-
-
 class Block(nn.Module):
     """A basic or bottleneck residual block, up to but without its last ReLU."""
 
@@ -48,7 +41,7 @@ class Block(nn.Module):
         if (stride != 1 or inputs != self.outputs) and options.backbone != "resnet32":
             self.downsample = nn.ModuleList([convolution(inputs, self.outputs, 1), Norm(self.outputs, statistics)])
         if options.zero_init_residual:
-            nn.init.zeros_((self.bn3 or self.bn2).get_parameter("weight"))
+            nn.init.zeros_(self.last_norm.get_parameter("weight"))
 
     def make_branch(self, inputs: int, width: int, statistics: int) -> None:
         bottleneck, stride = self.is_bottleneck, self.stride
@@ -60,11 +53,15 @@ class Block(nn.Module):
         self.bn3 = Norm(self.outputs, statistics) if bottleneck else None
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        return self.branch(x, groups) + self.shortcut(x, groups)
+        return self.last_norm(self.unnormalised_branch(x, groups), groups) + self.shortcut(x, groups)
 
-    def branch(self, x: Tensor, groups: Groups) -> Tensor:
-        x = self.bn2(self.conv2(self.bn1(self.conv1(x), groups).relu()), groups)
-        return self.bn3(self.conv3(x.relu()), groups) if self.conv3 and self.bn3 else x
+    @property
+    def last_norm(self) -> Norm:
+        return self.bn3 or self.bn2
+
+    def unnormalised_branch(self, x: Tensor, groups: Groups) -> Tensor:
+        x = self.conv2(self.bn1(self.conv1(x), groups, relu=True))
+        return self.conv3(self.bn2(x, groups, relu=True)) if self.conv3 else x
 
     def shortcut(self, x: Tensor, groups: Groups) -> Tensor:
         if self.stride > 1:
@@ -103,8 +100,10 @@ class ResNet(nn.Module):
         return self.through_stages(self.stem(images, groups), lambda block, x: block(x, groups))
 
     def stem(self, images: Tensor, groups: Groups) -> Tensor:
-        x = self.bn1(self.conv1(images), groups).relu()
-        return F.max_pool2d(x, 3, 2, 1) if self.pools else x
+        x = self.bn1(self.conv1(images), groups, relu=True)
+        if not self.pools:
+            return x
+        return max_pool(x) if InUse.gathered_pooling and torch.compiler.is_compiling() else F.max_pool2d(x, 3, 2, 1)
 
     def through_stages(self, x: Tensor, through_block: Callable[[Any, Tensor], Tensor]) -> Encoding:
         maps = []

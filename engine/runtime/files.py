@@ -105,3 +105,7 @@ def require_writable(folder: Path) -> None:
             pass
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}. Give --out a folder that you can.") from None
+
+
+def cache_folder() -> Path:
+    return typed_path(os.environ.get("ONWARD_DATA", "~/.cache/onward"))

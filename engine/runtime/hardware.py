@@ -12,6 +12,7 @@ from torch import nn
 from .. import ranks
 from ..errors import UserError
 from ..recipe import Train
+from . import candidates
 from .network import choose_gloo_interface
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -57,8 +58,18 @@ class Hardware:
             torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
         if self.compiler:  # a network that grows has a graph for each task
             torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MOST_GRAPHS
+        self.tries_candidates = train.candidates == "auto" and on_gpu and self.compiler == "inductor"
+        self.candidates: list[str] = [] if train.candidates == "auto" or not self.compiler else [*train.candidates]
+        self.take_candidates()
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = self.precision != "fp32"  # PyTorch would round fp32 convolutions
+
+    def take_candidates(self) -> None:
+        """All ranks must compile the same graph, so they take only what every card has accepted."""
+        if self.tries_candidates:
+            first, *others = ranks.from_each(candidates.accepted_on(self.device))
+            self.candidates = [name for name in first if all(name in accepted for accepted in others)]
+        candidates.use(self.candidates)
 
     def native_precision(self) -> str:
         if self.device.type == "cpu":
@@ -91,6 +102,10 @@ class Hardware:
             zero["reduce_bucket_size"] = ZERO_BUCKET_VALUES
         # `ZeroStep` gathers all weights with one collective, where DeepSpeed would use one for each small tensor.
         zero.update(stage3_param_persistence_threshold=0, stage3_prefetch_bucket_size=0)
+        if (
+            zero["stage"] < 3
+        ):  # a head's one-element scale would misalign all later weights, for kernels that are cached
+            zero["parameter_alignment"] = True
         return zero["stage"]
 
     def place(self, model: nn.Module) -> None:
@@ -114,4 +129,5 @@ class Hardware:
             "precision": self.precision,
             "compiler": self.compiler,
             "cuda_graph": self.cuda_graph,
+            "candidates": self.candidates,
         }

@@ -8,15 +8,22 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..methods.phase import Loss, Losses, Phase
+from ..runtime.candidates import InUse
 from ..runtime.hardware import Hardware
 from .feed import Batch, Views
 
-INDUCTOR_OPTIONS: dict[str, Any] = {
-    "triton.mix_order_reduction": False,  # in torch 2.11 it fails an assertion on some wide projectors
-    "fallback_random": True,  # the same draws as without compiling
-}
-# Inductor does not know that our collectives must keep their order, and would choose paddings by each rank's timings.
-SAME_ON_ALL_RANKS = {"reorder_for_peak_memory": False, "shape_padding": False}
+
+def inductor_options() -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "triton.mix_order_reduction": False,  # in torch 2.11 it fails an assertion on some wide projectors
+        "fallback_random": True,  # the same draws as without compiling
+    }
+    if ranks.count() > 1:
+        # Inductor does not know that our collectives must keep their order, and pads by each rank's own timings.
+        options |= {"reorder_for_peak_memory": False, "shape_padding": False}
+    elif InUse.merged_launches:  # which also reorders
+        options |= {"combo_kernels": True, "combo_kernel_allow_mixed_sizes": 2}
+    return options
 
 
 def weighed(loss: Loss, weights: Losses, images: Views, targets: Tensor) -> tuple[Tensor, Losses]:
@@ -50,11 +57,10 @@ class PhaseModule(nn.Module):
         # As tensors, so that other weights need no other compiled graph.
         self.weights = {name: torch.tensor(float(w), device=hardware.device) for name, w in phase.loss_weights.items()}
         if hardware.compiler:
-            options = INDUCTOR_OPTIONS | (SAME_ON_ALL_RANKS if ranks.count() > 1 else {})
             self.weighed = torch.compile(
                 weighed,
                 backend=hardware.compiler,
-                options=options if hardware.compiler == "inductor" else None,
+                options=inductor_options() if hardware.compiler == "inductor" else None,
                 fullgraph=True,
                 dynamic=False,
             )

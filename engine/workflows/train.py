@@ -33,6 +33,7 @@ from .experiment import Experiment
 from .first_task import FirstTask
 from .planning import plan_run
 from .rehearsal import refuse_broken_rules
+from .trials import LONG_RUN_STEPS, try_candidates
 
 
 def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
@@ -123,6 +124,9 @@ def run_into(
         raise UserError(f"with train.batch_norm=per_rank the ranks are part of the experiment: go on with {began_on}")
     if ":" in recipe.method.name and not (earlier or recipe.continue_from):
         refuse_broken_rules(recipe, experiment.tasks)
+    steps = recipe.train.epochs * sum(recipe.train.steps_per_epoch(len(s.samples)) for s in experiment.tasks.stages)
+    if steps >= LONG_RUN_STEPS and not earlier:
+        try_candidates(experiment.hardware)
     ranks.on_first(lambda: folder.begin(recipe, earlier or summarize(experiment, [])))
     setup = "{device}, {ranks} rank(s), {engine}, {precision}".format(**experiment.hardware.describe())
     log.info("%s %d tasks into %s on %s", "Resuming" if earlier else "Training", stages, folder.path, setup)

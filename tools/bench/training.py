@@ -18,6 +18,7 @@ from filelock import FileLock
 from ...data.parallel import cores
 from ...errors import UserError
 from ...loading.recipes import load_recipe
+from ...recipe import Recipe
 from .lanes import Entry, Lane
 from .profiling import profile_lines
 from .report import Figures, Table, add_json_option, one_line, write_json
@@ -118,6 +119,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Race]]:
     add("--timeout", type=float, metavar="SECONDS", help="give up on contenders that take longer to get ready")
     add("--lock", type=Path, metavar="FILE", help="get ready at once, but time only while holding this file lock")
     add("--profile", type=Path, nargs="?", const=Path(), metavar="FOLDER", help="trace Onward's steps into this folder")
+    add("--count", action="store_true", help="time nothing: count a GPU step's bytes and launches, with no GPU needed")
     add_json_option(parser)
     args = parser.parse_intermixed_args(argv)
     if args.rounds < 1 or not all(0 <= seconds < math.inf for seconds in (args.seconds, args.timeout or 0)):
@@ -149,6 +151,9 @@ class Benchmark:
                 "the baselines are stock versions of Onward's own methods and ResNets, so no others can be timed "
                 "beside them. `onward run` shows any recipe's images/s, and keeps them in metrics.parquet."
             )
+        if self.args.count:
+            self.count(recipes)
+            return
         lanes = [[self.open(race, name) for name in ("onward", *self.args.against)] for race in self.races]
         deadline = self.deadline()
         self.show(f"Preparing {self.opened} contender(s). Compiling can take minutes.")
@@ -161,6 +166,16 @@ class Benchmark:
                 self.time(race, its_lanes)
             for race in self.races:
                 self.retry_alone(race)
+
+    def count(self, recipes: list[Recipe]) -> None:
+        from . import counting  # which loads all of Inductor
+
+        results = []
+        for race, recipe in zip(self.races, recipes, strict=True):
+            figures = counting.count(recipe, with_baseline="compiled" in self.args.against)
+            self.show("", " ".join([race.recipe, *race.overrides]), *counting.lines(figures))
+            results.append({"recipe": race.recipe, "overrides": race.overrides, **figures})
+            write_json(self.args.json, {"results": results})
 
     def open(self, race: Race, contender: str) -> Lane:
         self.opened += 1

@@ -15,14 +15,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from ...data import Dataset, Split, open_dataset
 from ...data.protocols import CLASS_LISTS
 from ...data.scenario import TaskSequence, plan_tasks
-from ...data.sources.builtin import BUILT_IN, TORCHVISION_FILES, download_folder
+from ...data.sources.builtin import BUILT_IN, TORCHVISION_FILES
 from ...kernels.augment import View
 from ...loading.building import build_method
 from ...methods.base import Method
 from ...methods.phase import Phase
 from ...methods.task import Reader, Task
 from ...recipe import Recipe
-from ...runtime.files import typed_path
+from ...runtime.files import cache_folder, typed_path
 from ...training.forward import weighed
 from ...training.optimizer import with_recipe_groups
 from ...training.step import in_phase
@@ -74,7 +74,7 @@ def stand_in(root: str, wanted: int | str | None) -> Dataset:
 def is_present(root: str) -> bool:
     """A benchmark downloads nothing."""
     if root in TORCHVISION_FILES:
-        return (download_folder() / TORCHVISION_FILES[root]).exists()
+        return (cache_folder() / TORCHVISION_FILES[root]).exists()
     return root in BUILT_IN or typed_path(root).exists()
 
 

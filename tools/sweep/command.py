@@ -11,10 +11,13 @@ from pathlib import Path
 
 from ...data.text import bullets
 from ...errors import UserError
+from ...runtime.hardware import Hardware
 from ...runtime.progress import log, show_messages
 from ...runtime.signals import Stopped
 from ...workflows.train import names_code_digest
+from ...workflows.trials import try_candidates
 from .devices import open_devices
+from .forks import in_a_fork
 from .grid import Run, read_runs
 from .plan import Job, Status, check, first_task_folder, plan_jobs
 from .scheduler import Scheduler
@@ -45,6 +48,8 @@ def sweep(args: argparse.Namespace) -> None:
     if cluster and jobs:
         cluster.submit(jobs)
         return
+    if len(jobs) > 1:  # now, while no run shares the card
+        in_a_fork(lambda: try_candidates(Hardware(runs[0].recipe.train)))
     failed = train(jobs, len(runs), args.per_device) if jobs else []
     for path in {first_task_folder(folder, status) for status in found} - {job.first_task for job in failed}:
         shutil.rmtree(path, ignore_errors=True)

@@ -9,7 +9,7 @@ import numpy as np
 from filelock import FileLock
 
 from ...errors import UserError
-from ...runtime.files import typed_path
+from ...runtime.files import cache_folder, typed_path
 from ..classes import in_class_order
 from ..dataset import Listing
 from ..decoding import SourceSplit
@@ -67,7 +67,7 @@ def fetch(name: str) -> Listing[SourceSplit] | Path:
         return list_digits()
     if name.startswith(HUB_PREFIX):
         return fetch_from_hub(name.removeprefix(HUB_PREFIX))
-    folder = download_folder()
+    folder = cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
     # Several ranks or runs may start at once. A read-only folder can only be read.
     with FileLock(folder / f".{name}.lock") if os.access(folder, os.W_OK) else nullcontext():
@@ -87,10 +87,6 @@ def list_digits() -> Listing[SourceSplit]:
     images = np.round(digits.images * 255 / 16).astype(np.uint8)  # scikit-learn's values run from 0 to 16
     train, test = split_off(in_class_order(array_split("digits", images, digits.target), np.arange(10)), names)
     return Listing(names, train, test, {"kind": "digits", "test_split": MADE_SPLIT})
-
-
-def download_folder() -> Path:
-    return typed_path(os.environ.get("ONWARD_DATA", "~/.cache/onward"))
 
 
 def list_local_copy(root: Path) -> Listing[SourceSplit] | None:

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models.backbones import BackboneOptions
-from ...models.norm import Groups, per_view
+from ...models.norm import Groups, channels_last, per_view, spatial_mean
 from ...models.precision import in_fp32
 from ...models.protocol import Encoding
-from ...models.resnet import Block, ResNet, channels_last, spatial_mean
+from ...models.resnet import Block, ResNet
 from ...recipe import Model, Recipe
 
 STATISTICS = PLAIN, GATED, SSL = 0, 1, 2  # the sets that each BatchNorm keeps
@@ -46,10 +46,19 @@ class GatedBlock(Block):
 
     def gated(self, x: Tensor, groups: Groups, source_rows: slice) -> tuple[Tensor, Tensor]:
         """The block's output and its gate's input. Only the first rows are gated."""
-        branch = self.branch(x, groups)
-        source = spatial_mean(branch, source_rows)
-        scale = F.pad(self.gate(source), (0, 0, 0, len(x) - len(source)), value=1)
-        return branch * scale.to(branch.dtype)[:, :, None, None] + self.shortcut(x, groups), source
+
+        def factors(source: Tensor) -> Tensor:
+            return F.pad(self.gate(source), (0, 0, 0, len(x) - len(source)), value=1)
+
+        branch, source = self.last_norm.rescaled(self.unnormalised_branch(x, groups), groups, factors, source_rows)
+        return branch + self.shortcut(x, groups), source
+
+    def forked(self, x: Tensor, groups: Groups, rows: int) -> tuple[Tensor, Tensor]:
+        """As the first block, where the gated stream parts from the first rows. Up to its gate the two are equal."""
+        branch, shortcut = self.last_norm(self.unnormalised_branch(x, groups), groups), self.shortcut(x, groups)
+        source = spatial_mean(branch, slice(rows))
+        gated = first_rows(branch, rows) * self.gate(source).to(branch.dtype)[:, :, None, None]
+        return torch.cat([gated + first_rows(shortcut, rows), branch + shortcut]), source
 
 
 def first_rows(maps: Tensor, rows: int) -> Tensor:
@@ -73,20 +82,19 @@ class GatedResNet(ResNet):
         """Encode `views` supervised views, followed by `ssl_rows` rows that hold two self-supervised views."""
         rows = len(images) - ssl_rows
         groups = per_view(rows, views, PLAIN) + (per_view(ssl_rows, 2, SSL) if ssl_rows else ())
-        x, source_rows = self.stem(images, groups), slice(0, rows)
-        if self.two_streams:
-            x, source_rows = torch.cat([first_rows(x, rows), x]), slice(rows, 2 * rows)
-            groups = per_view(rows, views, GATED) + groups
-        sources = []
+        all_groups = (per_view(rows, views, GATED) if self.two_streams else ()) + groups
+        source_rows = slice(rows, 2 * rows) if self.two_streams else slice(rows)
+        sources: list[Tensor] = []
 
         def through_block(block: GatedBlock, x: Tensor) -> Tensor:
-            x, source = block.gated(x, groups, source_rows)
+            forks = self.two_streams and not sources
+            x, source = block.forked(x, groups, rows) if forks else block.gated(x, all_groups, source_rows)
             sources.append(source)
             return x
 
-        streams = self.through_stages(x, through_block)
+        streams = self.through_stages(self.stem(images, groups), through_block)
         maps = [first_rows(stage, rows) for stage in streams.maps]
-        ssl_features = streams.features[len(x) - ssl_rows :]
+        ssl_features = streams.features[len(streams.features) - ssl_rows :]
         return GatedEncoding(streams.features[:rows], maps, sources=sources, ssl_features=ssl_features)
 
 

@@ -1,0 +1,60 @@
+"""Faster paths that must prove themselves on the user's GPU before a run takes them, and each card's verdicts."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+from ..recipe import Candidate
+from .files import cache_folder, replacing
+
+CANDIDATES: tuple[Candidate, ...] = get_args(Candidate)
+
+
+class InUse:
+    """For the whole process. Compiled code is guarded on these."""
+
+    fused_norm = False  # BatchNorm, its ReLU and a gate as one multiply-add, with Triton's reductions
+    gathered_pooling = False  # the stem's max-pooling with a backward pass that fuses
+    merged_launches = False  # small kernels that do not depend on each other share a launch
+
+
+@dataclass(frozen=True)
+class Verdict:
+    accepted: bool
+    reason: str
+
+
+def use(candidates: Collection[str]) -> None:
+    for name in CANDIDATES:
+        setattr(InUse, name, name in candidates)
+    if candidates:  # or every run would trace their backward passes anew
+        torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
+
+
+def verdict_path(name: str, device: torch.device) -> Path:
+    """Another card, or another version of anything that makes its kernels, needs a trial of its own."""
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    setting = json.dumps([card, torch.__version__, version("triton"), version("onward")])
+    return cache_folder() / "candidates" / f"{name}-{hashlib.sha256(setting.encode()).hexdigest()[:12]}.json"
+
+
+def stored_verdict(name: str, device: torch.device) -> Verdict | None:
+    try:
+        return Verdict(**json.loads(verdict_path(name, device).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def store_verdict(name: str, device: torch.device, verdict: Verdict) -> None:
+    with replacing(verdict_path(name, device)) as file:
+        file.write(json.dumps(asdict(verdict)).encode())
+
+
+def accepted_on(device: torch.device) -> list[str]:
+    return [name for name in CANDIDATES if (verdict := stored_verdict(name, device)) and verdict.accepted]

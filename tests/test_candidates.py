@@ -1,0 +1,88 @@
+"""A faster path is taken only once it has proved right and faster, and its failure costs a run nothing."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+import tiny
+from onward.kernels import segments
+from onward.models.resnet import BLOCKS
+from onward.recipe import Model
+from onward.runtime import candidates
+from onward.runtime.candidates import Verdict, accepted_on, store_verdict, stored_verdict
+from onward.runtime.progress import log
+from onward.tools.cli import main
+from onward.workflows import trials
+
+CPU = torch.device("cpu")
+SMALL = trials.Setting(CPU, torch.float32, Model(gates="two_stream", width=4), 4, 8, "aot_eager", timed_steps=1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONWARD_DATA", str(tmp_path / "cache"))
+    monkeypatch.setitem(BLOCKS, "resnet18", (2,))
+    yield
+    candidates.use(())
+
+
+def test_a_candidate_must_be_right_and_faster(monkeypatch):
+    outcome, seconds = trials.outcome, iter([9, 2, 1, 9, 2, 1, 9, 2, 2])
+    monkeypatch.setattr(trials, "outcome", lambda *given, **more: (outcome(*given, **more)[0], next(seconds)))
+    assert trials.judged("fused_norm", SMALL) == Verdict(True, "its step is 2.00 times as fast as the proven one")
+    with monkeypatch.context() as patch:
+        patch.setattr(segments, "relu_gradient", lambda upstream, *_: upstream)
+        wrong = trials.judged("fused_norm", SMALL)
+    assert not wrong.accepted and "gradients or statistics are off" in wrong.reason
+    monkeypatch.setattr(trials, "outcome", lambda *given, **more: ([torch.ones(1)], next(seconds)))
+    assert not trials.judged("fused_norm", SMALL).accepted
+
+
+@pytest.mark.parametrize(
+    ("code", "limit_s", "reason"),
+    [
+        ("raise SystemExit('no kernel image')", 60, "status 1 (no kernel image)"),
+        ("while True: pass", 0.2, "over 0.2 s"),
+    ],
+)
+def test_a_crash_or_a_hang_is_a_verdict_that_is_reported_once(monkeypatch, code, limit_s, reason):
+    warnings = []
+    monkeypatch.setattr(log, "warning", lambda message, *values: warnings.append(message % values))
+    for _ in range(2):
+        trials.hold_trial("fused_norm", CPU, [sys.executable, "-c", code], limit_s)
+    assert len(warnings) == 1 and reason in warnings[0] and reason in stored_verdict("fused_norm", CPU).reason
+    assert accepted_on(CPU) == []
+
+
+def test_a_verdict_holds_for_its_versions_alone(monkeypatch):
+    store_verdict("fused_norm", CPU, Verdict(True, "faster"))
+    assert accepted_on(CPU) == ["fused_norm"]
+    monkeypatch.setattr(torch, "__version__", "0.1")
+    assert accepted_on(CPU) == []
+
+
+def test_a_run_records_its_candidates_and_trains_the_same(train, tmp_path):
+    keys = {"scenario.tasks": 1, "train.first_lr": 0.001}
+    assert train("c100_bsce", keys, "proven")["provenance"]["hardware"]["candidates"] == []
+    fused = train("c100_bsce", keys | {"train.compile": "aot_eager", "train.candidates": ["fused_norm"]})
+    assert fused["provenance"]["hardware"]["candidates"] == ["fused_norm"]
+    assert tiny.distance(tiny.weights(tmp_path / "run"), tiny.weights(tmp_path / "proven")) < 1e-5
+
+
+def test_counts_need_no_gpu_and_show_what_the_candidates_save(tmp_path, monkeypatch):
+    monkeypatch.setitem(BLOCKS, "resnet18", (1,))
+    main(["bench", "c100_sl", "data.classes=40", "--count", "--against", "none", "--json", str(tmp_path / "counts")])
+    proven, faster = json.loads((tmp_path / "counts").read_text())["results"][0]["contenders"].values()
+    layers, maps_gb = 3, 2 * 64 * 64 * 34**2 * 2 / 1e9
+    # No schedule can pass over a layer's maps less often than three times forwards and four times backwards.
+    assert 7 * layers * maps_gb < faster["gb_outside_convolutions"] < proven["gb_outside_convolutions"]
+    assert faster["launches"] < proven["launches"] and faster["collectives"] == 2 * layers
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", candidates.CANDIDATES)
+def test_candidate_is_right_on_this_gpu(name):
+    setting = trials.Setting(torch.device("cuda", 0), torch.bfloat16, timed_steps=5)
+    assert "times as fast" in trials.judged(name, setting).reason
