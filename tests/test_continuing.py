@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from argparse import Namespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -47,6 +48,15 @@ def test_more_tasks_of_the_same_data_give_the_run_planned_whole(train, tmp_path,
     tiny.stopped_at(1, go_on)
     go_on()
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_a_single_task_goes_on_with_keys_that_it_had_no_use_for(train, tmp_path):
+    later = {"method.strategy": "cassle", "method.lambdas.cassle": 2}
+    whole = train("c100_simclr", later, "whole")
+    train("c100_simclr", {"scenario.tasks": 1}, "begun")
+    train("c100_simclr", later | {"continue_from": tmp_path / "begun"})
+    assert tiny.distance(tiny.weights(tmp_path / "run"), tiny.weights(tmp_path / "whole")) == 0
+    assert evaluate(tmp_path / "run")["accuracy_matrix"] == whole["accuracy_matrix"]
 
 
 def with_classes(image_root, folder, labels):
@@ -141,7 +151,7 @@ def test_a_backbone_starts_from_a_run_and_changed_weights_are_another_run(train,
 def test_a_backbone_starts_from_a_training_scripts_checkpoint(tmp_path, backbone):
     stock, images = torchvision.models.resnet18(), torch.randn(2, 3, 32, 32)
     stock(images)
-    torch.save({"epoch": 3, "state_dict": stock.state_dict(prefix="module.")}, tmp_path / "last.pth")
+    torch.save({"epoch": 3, "args": Namespace(lr=1), "net": stock.state_dict(prefix="module.")}, tmp_path / "last.pth")
     stock.fc = torch.nn.Identity()
     ours = backbone_of("in100_sl", {"model.backbone": backbone, "model.weights": tmp_path / "last.pth"})
     torch.testing.assert_close(ours(images).features, stock.eval()(images), rtol=1e-3, atol=1e-3)
@@ -152,6 +162,7 @@ def test_a_backbone_starts_from_a_training_scripts_checkpoint(tmp_path, backbone
     [
         ({"model.width": 8}, {}, r"is \(8, 3, 3, 3\) there|is \(8,\) there|is \(1, 8\) there"),
         ({"model.backbone": "resnet34"}, {}, "which the backbone lacks"),
+        ({"model.gates": "se"}, {}, "gate.*which the backbone lacks"),
         ({}, {"model.backbone": "resnet34"}, "it lacks"),
     ],
 )

@@ -49,7 +49,7 @@ def updates(name, root, out, keys):
     for task in 0, 1:
         after = load_file(out / f"tasks/{task + 1:02}.safetensors")
         for module in "backbone.layer2", "backbone.layer4", "head.weight", "projector.layers":
-            rows = slice(6 if module == "head.weight" else None)  # the classes of three tasks
+            rows = slice(4 if module == "head.weight" else None)  # the classes of both tasks
             names = [name for name in after if name.startswith(module) and "running" not in name]
             moved = [(after[name] - before[name])[rows].flatten() for name in names]
             if moved:

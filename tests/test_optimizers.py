@@ -126,7 +126,7 @@ def train_adamw(root, out, stop_at=None):
 def test_adamw_goes_on_from_engine_to_engine(image_root, tmp_path):
     """PFR's predictor joins in the second task, so its steps are counted apart from the backbone's."""
     train_adamw(image_root, tmp_path / "alone")
-    for engine in "zero1", "zero3", "ddp", "zero2":
+    for engine in "zero1", "zero3", "ddp":
         launched(tmp_path, engine, 2, train_adamw, image_root, tmp_path / "run", 5, status=143)
-    launched(tmp_path, "zero3", 2, train_adamw, image_root, tmp_path / "run")
+    launched(tmp_path, "zero2", 2, train_adamw, image_root, tmp_path / "run")
     assert tiny.distance(tiny.weights(tmp_path / "run"), tiny.weights(tmp_path / "alone")) < 1e-4

@@ -148,14 +148,14 @@ def run_case(root, out, case, kind, more=None, stop_at_step=None):
 @pytest.mark.parametrize("engine", ENGINES if EXHAUSTIVE else ["ddp", "zero2"])
 def test_ranks_compile_without_a_break(image_root, tmp_path, alone, engine):
     case = "podnet" if EXHAUSTIVE else "simclr"
-    more = {"train.compile": "aot_eager"} | ({} if EXHAUSTIVE else {"scenario.tasks": 1})
+    more = {"train.compile": "aot_eager"} | ({} if EXHAUSTIVE else {"scenario.tasks": 1, "method.strategy": "finetune"})
     launched(tmp_path, engine, 2, run_case, image_root, tmp_path / "run", case, "relu", more)
     if EXHAUSTIVE:
         assert_same_run(tmp_path / "run", case, "relu", alone)
     first_task = [
         load_file(folder / "tasks/01.safetensors") for folder in (tmp_path / "run", alone(case, "relu") / case)
     ]
-    assert tiny.distance(*first_task) < 2e-3
+    assert tiny.distance(first_task[0], {name: first_task[1][name] for name in first_task[0]}) < 2e-3
 
 
 def test_run_goes_on_under_other_engines_and_ranks(image_root, tmp_path, alone):

@@ -5,7 +5,7 @@ from ..methods import Baseline, Method, Objective, Plan
 from ..methods.incremental.framework import MurataFramework
 from ..methods.representation.strategies import STRATEGIES
 from ..models.adapted import Adapted, adopt_batch_norms
-from ..models.backbones import Backbone
+from ..models.backbones import Backbone, started
 from ..models.norm import normalise_per_rank
 from ..models.randomness import adopt_dropouts
 from ..recipe import Recipe
@@ -20,6 +20,8 @@ def build_method(recipe: Recipe, plan: Plan) -> Method:
         method = kind(recipe, plan)
         if not isinstance(getattr(method, "backbone", None), Backbone):
             raise UserError(f"{name} must set self.backbone = build_backbone(recipe), from onward.models.backbones")
+        if not any(vars(module).get("is_started") for module in method.backbone.modules()):  # the method's own
+            started(method.backbone, recipe.model)
         if kind.needs_maps and isinstance(method.backbone, Adapted):
             raise UserError(
                 f"{name} needs feature maps, and {recipe.model.backbone} gives only features: choose one of Onward's "

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ..recipe import Later
+
 
 def marked_keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each dotted key with each of its annotations."""
@@ -13,3 +15,8 @@ def marked_keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + name, mark
         if isinstance(inner := getattr(section, name), BaseModel):
             yield from marked_keys(inner, f"{prefix}{name}.")
+
+
+def later_keys(recipe: BaseModel) -> list[str]:
+    """Patterns for the keys that do not act in the first task."""
+    return [pattern for key, mark in marked_keys(recipe) if mark is Later for pattern in (key, f"{key}.*")]

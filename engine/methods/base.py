@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import UserError
 from ..models.norm import Norm
@@ -161,7 +162,7 @@ def frozen_copy(module: M) -> M:
     """A copy whose weights and BatchNorm statistics stay as they are. Saved models hold it."""
     frozen = cast(nn.Module, copy.deepcopy(module)).requires_grad_(False)
     for layer in frozen.modules():
-        if isinstance(layer, Norm):
+        if isinstance(layer, Norm | _BatchNorm):
             layer.momentum = 0
     return cast(M, frozen)
 

@@ -45,18 +45,10 @@ class Phase:
     """Epochs, batch size, optimiser and schedule; usually `recipe.train.of_task(task.index)`."""
     loss_weights: Mapping[str, float] = field(default_factory=dict)
     """By the term's name. A term with no weight counts once."""
-    groups: Sequence[Group] = ()
-    """Parameters with their own rate or decay. They are trained whether or not `parameters` lists them."""
-    sizes: Sequence[int] = ()
-    """Each view's side in pixels, in place of `data.image_size`. If they differ, the loss gets a tuple of stacks: one
-    for each run of neighbouring views of one size."""
     class_balanced: bool = False
     """Draw every class equally often, with replacement."""
     replays: int = 0
     """How many random batches of `remembered()` follow each batch, within each view."""
-    order: np.ndarray | None = None
-    """The samples of every step, in place of shuffling: (epochs, steps, batch size), or (epochs, steps, batches, batch
-    size) for several batches a step. `task.shuffled` gives the usual order to start from."""
     targets: Callable[[np.ndarray], np.ndarray] | np.ndarray | None = None
     """What the loss gets in place of labels, as (n, ...): a function from an array of samples to an array that starts
     with the same axes, or an array that starts with the axes of `order`."""
@@ -64,12 +56,21 @@ class Phase:
     """Clamps each element of the gradient, after `clip_norm`."""
     gradient_scale: Mapping[nn.Parameter, float] = field(default_factory=dict)
     """Multiplies these parameters' gradients, after the clamp and before weight decay is added."""
+    after_step: Callable[[], None] | None = None
+    """Called after each update, for example to move an average of the weights. It keeps the rules of a loss. Except
+    under ZeRO, it may read each parameter's `.grad`, which has been all-reduced and clipped."""
+    groups: Sequence[Group] = ()
+    """Parameters with their own rate or decay. They are trained whether or not `parameters` lists them."""
+    sizes: Sequence[int] = ()
+    """Each view's side in pixels, in place of `data.image_size`. If they differ, the loss gets a tuple of stacks: one
+    for each run of neighbouring views of one size."""
+    order: np.ndarray | None = None
+    """The samples of every step, in place of shuffling: (epochs, steps, batch size), or (epochs, steps, batches, batch
+    size) for several batches a step. `task.shuffled` gives the usual order to start from."""
     second_loss: Loss | None = None
     """A loss on the same images and targets, whose gradient is taken apart from that of `loss`, for `combine`."""
     combine: Callable[[Tensor, Tensor], Tensor] | None = None
     """From the two losses' gradients, each one flat vector for the global batch, to the gradient to step on."""
-    after_step: Callable[[], None] | None = None
-    """Called after each update, for example to move an average of the weights. It keeps the rules of a loss."""
 
     @property
     def listed(self) -> list[nn.Parameter]:

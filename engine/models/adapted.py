@@ -25,18 +25,27 @@ class BatchNorm(Norm):
             )
         self.weight, self.bias, self.momentum, self.eps = layer.weight, layer.bias, layer.momentum, layer.eps
         self.running_mean[0], self.running_var[0] = layer.running_mean, layer.running_var
-        self.training = layer.training
+        self.training, self.num_features, self.affine = layer.training, layer.num_features, layer.affine
+        self.track_running_stats = True
         self.drop, self.act = (layer.get_submodule(n) if with_activation else nn.Identity() for n in ("drop", "act"))
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         return self.act(self.drop(super().forward(x, per_view(len(x), 1))))
 
 
+# Each passes for one of PyTorch's, because code that keeps BatchNorm in evaluation mode finds it by `isinstance`.
+STAND_INS = {
+    base: type("BatchNorm", (BatchNorm, base), {"_load_from_state_dict": nn.Module._load_from_state_dict})
+    for base in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, _BatchNorm)
+}
+
+
 def adopt_batch_norms(model: nn.Module) -> None:
     adopted: dict[nn.Module, BatchNorm] = {}  # a layer that is shared stays shared
     for name, layer in [*model.named_modules(remove_duplicate=False)]:
-        if isinstance(layer, _BatchNorm):
-            model.set_submodule(name, adopted.setdefault(layer, BatchNorm(layer)))
+        if isinstance(layer, _BatchNorm) and not isinstance(layer, Norm):
+            kind = next(stand_in for base, stand_in in STAND_INS.items() if isinstance(layer, base))
+            model.set_submodule(name, adopted.setdefault(layer, kind(layer)))
 
 
 class Adapted(nn.Module):

@@ -19,6 +19,12 @@ def build_backbone(recipe: Recipe) -> Backbone:
     """A new backbone, as the recipe's `model` section describes it."""
     options = recipe.model
     backbone = options.make_backbone(recipe) if isinstance(options, BackboneOptions) else ResNet(options)
+    return started(backbone, options)
+
+
+def started(backbone: Backbone, options: Model) -> Backbone:
+    """With `model.weights` and `model.frozen` applied."""
+    vars(backbone)["is_started"] = True
     if options.weights:
         load_weights(backbone, options.weights)
     if options.frozen:

@@ -33,9 +33,11 @@ class Reads(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.places: list[str] = []
+        self.reads_gradients = False
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name = getattr(func, "__name__", "")
+        self.reads_gradients |= getattr(func, "__self__", None) is Tensor.grad
         if name in READS or (name == "__getitem__" and has_mask(args[1])) or (name == "where" and len(args) == 1):
             self.places.append(calling_line())
         return func(*args, **(kwargs or {}))

@@ -1,6 +1,8 @@
 """A backbone's weights under the network's own names: read for `model.weights`, and written for exports."""
 
 import json
+from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,13 +11,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
-from ..errors import UserError, described
+from ..errors import UserError
 from ..runtime.files import typed_path
 from .adapted import Adapted
 from .norm import Norm
 from .protocol import Backbone
 
-CONTAINERS = "state_dict", "model", "model_state_dict"  # where training scripts put a network in a checkpoint
+# Where Onward and other training scripts put the network, in a file that holds several.
+USUAL_PREFIXES = "", "backbone.", "backbone.network.", "state_dict.", "model.", "state_dict.module.", "model.module."
 HEADS = "fc.", "head.", "classifier."
 
 
@@ -60,14 +63,22 @@ def tensor_hash(tensor: Tensor) -> str:
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     try:
-        content: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-        content = next((content[key] for key in CONTAINERS if isinstance(content.get(key), dict)), content)
-        return {name: tensor for name, tensor in content.items() if isinstance(tensor, Tensor)}
+        with torch.serialization.safe_globals([Namespace]):  # training scripts save their arguments too
+            content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # each format fails in its own way
         raise UserError(
-            f"model.weights: cannot read {path} ({described(error)[:200]}). Give a .safetensors file, or a state_dict "
-            "that was saved with torch.save."
+            f"model.weights: cannot read {path} ({type(error).__name__}). Give a .safetensors file, or a torch.save of "
+            "a state_dict, alone or in a dict with plain values."
         ) from None
+    return dict(named_tensors(content))
+
+
+def named_tensors(content: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(content, Tensor):
+        yield name.removeprefix("."), content
+    elif isinstance(content, dict):
+        for key, value in content.items():
+            yield from named_tensors(value, f"{name}.{key}")
 
 
 @torch.no_grad()
@@ -85,27 +96,21 @@ def load_weights(backbone: Backbone, source: str) -> None:
     if missing := [name for name in wanted if name not in found]:
         raise misfit(f"it lacks {len(missing)} of {len(wanted)} tensors, such as {missing[0]}")
     layers = {name.partition(".")[0] for name in wanted}
-    for name, tensor in found.items():
-        if name not in wanted:
-            if (
-                name.partition(".")[0] in layers
-                and not name.endswith("num_batches_tracked")
-                and not name.startswith(HEADS)
-            ):
-                raise misfit(f"it has {name}, which the backbone lacks")
-        elif wanted[name].shape in (tensor.shape, (1, *tensor.shape)):  # a Norm has a row for each set of statistics
-            wanted[name].copy_(tensor)
-        elif tensor.shape == (1, *wanted[name].shape):
-            wanted[name].copy_(tensor[0])
-        else:
-            raise misfit(f"{name} is {tuple(tensor.shape)} there and {tuple(wanted[name].shape)} here")
+    for name in sorted(found.keys() - wanted.keys()):
+        if name.partition(".")[0] in layers and not name.endswith("num_batches_tracked") and not name.startswith(HEADS):
+            raise misfit(f"it has {name}, which the backbone lacks")
+    for name, tensor in wanted.items():
+        # A Norm has a row for each set of statistics, where PyTorch's BatchNorm has a vector.
+        if tensor.shape not in (found[name].shape, (1, *found[name].shape)):
+            raise misfit(f"{name} is {tuple(found[name].shape)} there and {tuple(tensor.shape)} here")
+        tensor.copy_(found[name])
 
 
 def prefix_of(stored: dict[str, Tensor], wanted: list[str], path: Path) -> str:
     first = next(iter(wanted), "")
     prefixes = {name.removesuffix(first) for name in stored if f".{name}".endswith(f".{first}")}
     whole = sorted(prefix for prefix in prefixes if all(prefix + name in stored for name in wanted))
-    for usual in "", "backbone.", "backbone.network.":
+    for usual in USUAL_PREFIXES:
         if usual in whole:
             return usual
     if len(whole) > 1:

@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -103,8 +102,8 @@ def save_model(folder: RunFolder, index: int, state: MethodState, trained: Colle
     names = saved_names(method)
     used = used_tensors(method, state.device) if method.recipe.has_foreign_code else set()
 
-    def keeps(path: str, tensors: list[Tensor]) -> bool:
-        return path in names or not used.isdisjoint(tensors) or (not tensors and is_kept(method, path))
+    def keeps(path: str, tensor: Tensor | None) -> bool:
+        return is_kept(method, path) if tensor is None else path in names or tensor in used
 
     snapshot = state.snapshot(keeps)
     earlier = (
@@ -130,10 +129,12 @@ def save_model(folder: RunFolder, index: int, state: MethodState, trained: Colle
 
 def blueprint(state: MethodState, snapshot: Snapshot) -> dict[str, Any]:
     grown = [(classes.start, classes.stop) for classes in state.grown]
-    return {"plan": asdict(state.method.plan), "grown": grown, "snapshot": vars(snapshot)}
+    return {"grown": grown, "snapshot": vars(snapshot)}
 
 
-def load_method(folder: RunFolder, index: int, recipe: Recipe, features_only: bool = False) -> Method:
+def load_method(
+    folder: RunFolder, index: int, recipe: Recipe, features_only: bool = False, device: torch.device | str = "cpu"
+) -> Method:
     """As it was after the task with this index, but for what only training needs."""
     path = folder.model_path(index)
     weights, metadata = read_weights(path)
@@ -145,10 +146,13 @@ def load_method(folder: RunFolder, index: int, recipe: Recipe, features_only: bo
     files = {
         task: read_weights(folder.model_path(task))[0] for task in {t for t, _ in layout["homes"].values()} - {index}
     }
-    state, snapshot = MethodState(build_method(recipe, Plan(**layout["plan"]))), Snapshot(**layout["snapshot"])
-    for start, stop in layout["grown"]:
-        state.grow(range(start, stop))
+    state, snapshot = (
+        MethodState(build_method(recipe, Plan(**layout["snapshot"]["plan"])).to(device)),
+        Snapshot(**layout["snapshot"]),
+    )
     try:
+        for start, stop in layout["grown"]:
+            state.grow(range(start, stop))
         snapshot.tensors |= {place: files.get(task, weights)[name] for place, (task, name) in layout["homes"].items()}
         require_fit(state, snapshot, path)
         state.restore(snapshot)
@@ -178,10 +182,14 @@ def released_method(
 
 def require_fit(state: MethodState, snapshot: Snapshot, path: Path, needed: Sequence[str] | None = None) -> None:
     present = state.registered()
-    for place in [name for name in saved_names(state.method) if name in present] if needed is None else needed:
+    for place in (
+        [name for name in saved_names(state.method) if name in present and saved_name(name) == name]
+        if needed is None
+        else needed
+    ):
         if place not in snapshot.tensors and snapshot.kinds.get(place) != "absent":
             raise misfit(path, f"it lacks `{place}`")
-    for place, tensor in snapshot.tensors.items():
+    for place, tensor in () if state.grows else snapshot.tensors.items():
         if place not in snapshot.resized and (place not in present or present[place].shape != tensor.shape):
             raise misfit(path, f"at `{place}`")
 

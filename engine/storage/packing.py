@@ -23,11 +23,17 @@ class Packed(NamedTuple):
 
 
 class Packer(pickle.Pickler):
-    def __init__(self, names: Mapping[int, str], own_module: str, on_constant: Callable[[Any], str] | None = None):
+    def __init__(
+        self,
+        names: Mapping[int, str],
+        own_module: str,
+        device: torch.device,
+        on_constant: Callable[[Any], str] | None = None,
+    ):
         """`names` is keyed by `id`. `on_constant` names what cannot be pickled, if a new method has it too."""
         self.file = io.BytesIO()
         super().__init__(self.file, PROTOCOL)
-        self.names, self.own_module, self.on_constant = names, own_module, on_constant
+        self.names, self.own_module, self.device, self.on_constant = names, own_module, device, on_constant
         self.tensors: dict[int, Tensor] = {}
         self.references: dict[int, tuple[Any, tuple]] = {}  # holds each value, so that its id is not reused
 
@@ -49,7 +55,7 @@ class Packer(pickle.Pickler):
             if value.grad_fn is not None:
                 raise TypeError("it holds a tensor that is still part of an autograd graph, and needs `.detach()`")
             self.tensors[id(value)] = value
-            return "tensor", len(self.tensors) - 1, value.is_cpu, value.requires_grad
+            return "tensor", len(self.tensors) - 1, value.device == self.device, value.requires_grad
         if type(value) is np.ndarray and value.dtype.kind in "biufU":
             return "array", value.dtype.str, value.shape, value.tobytes()
         if isinstance(value, nn.Module) and value.state_dict():
@@ -104,8 +110,12 @@ class Unpacker(pickle.Unpickler):
         match reference:
             case "named", name:
                 return self.named[name]
-            case "tensor", index, is_cpu, requires_grad:
-                return self.tensors[index].to("cpu" if is_cpu else self.device, copy=True).requires_grad_(requires_grad)
+            case "tensor", index, with_method, requires_grad:
+                return (
+                    self.tensors[index]
+                    .to(self.device if with_method else "cpu", copy=True)
+                    .requires_grad_(requires_grad)
+                )
             case "array", dtype, shape, content:
                 return np.frombuffer(content, dtype).reshape(shape).copy()
             case "own", qualified_name if self.own_module:

@@ -5,9 +5,9 @@ from building the method and growing it again.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..errors import BrokenRule, described
 from ..loading.building import adopt_layers
 from ..methods.base import Method
+from ..models.watching import addresses
 from ..runtime.seeding import seeded
 from .packing import Packed, Packer, Unpacker
 
@@ -30,9 +31,10 @@ class Snapshot:
 
     tensors: dict[str, Tensor]
     kinds: dict[str, str] = field(default_factory=dict)  # parameter, frozen, buffer, transient or absent
-    resized: list[str] = field(default_factory=list)  # by the method itself, and not by a larger plan
+    resized: list[str] = field(default_factory=list)  # during a task, so their size does not follow from the plan
     attributes: bytes = b""
     attribute_tensors: list[Tensor] = field(default_factory=list)
+    plan: dict[str, int] = field(default_factory=dict)
 
 
 class MethodState:
@@ -40,30 +42,40 @@ class MethodState:
 
     def __init__(self, method: Method) -> None:
         self.method, self.own_module = method, type(method).__module__
+        self.grows = type(method).grow is not Method.grow
         self.grown: list[range] = []
         self.constants: dict[str, Any] = {}
+        self.forms: dict[str, tuple] = {}
+        self.resized: set[str] = set()
         self.initial: dict[nn.Module, dict[str, bytes]] = {module: {} for module in method.modules()}
         for module, name, packed in self.take_stock():
             self.initial[module][name] = packed.content
 
     @property
     def device(self) -> torch.device:
-        return next((tensor.device for tensor in self.registered().values()), torch.device("cpu"))
+        tensors = chain(self.method.parameters(), self.method.buffers())
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
     def grow(self, classes: range) -> None:
         """For the next task."""
         task, device = len(self.grown), self.device
         self.grown.append(classes)
-        if type(self.method).grow is not Method.grow:
-            with seeded(self.method.recipe.seed, GROWTH, task):
-                self.method.grow(task, classes)
-            adopt_layers(self.method)
-            self.method.to(device)
-            self.take_stock()
+        if not self.grows:
+            return
+        self.resized = self.present_resized()
+        with seeded(self.method.recipe.seed, GROWTH, task):
+            self.method.grow(task, classes)
+        adopt_layers(self.method)
+        self.method.to(device)
+        self.initial = {module: self.initial.get(module, {}) for module in self.method.modules()}
+        for module, name, packed in self.take_stock():
+            if packed.content != self.initial[module].get(name):
+                self.initial[module][name] = b""  # saved from now on, even if it returns to its first value
 
     def take_stock(self) -> list[tuple[nn.Module, str, Packed]]:
         """Note what building and growing the method will give again."""
-        self.structure, self.shapes, names = structure_of(self.method), self.present_shapes(), self.names()
+        self.structure, names = structure_of(self.method), self.names()
+        self.forms |= self.present_forms()
 
         def name_constant(prefix: str, numbers: Iterator[int], value: Any) -> str:
             names[id(value)] = name = f"{prefix} {next(numbers)}"
@@ -82,13 +94,17 @@ class MethodState:
 
     def attributes(self) -> Iterator[tuple[str, nn.Module, str]]:
         for prefix, module in self.method.named_modules():
+            derived = {getattr(hook, "name", None) for hook in module._forward_pre_hooks.values()}  # as by weight_norm
             for name in vars(module):
-                if name not in PYTORCHS_OWN:
+                if name not in PYTORCHS_OWN and name not in derived:
                     yield joined(prefix, name), module, name
 
-    def present_shapes(self) -> dict[str, tuple[int, ...]]:
+    def present_forms(self) -> dict[str, tuple]:
         values = {path: vars(module)[name] for path, module, name in self.attributes()} | self.registered()
-        return {path: tuple(value.shape) for path, value in values.items() if isinstance(value, Tensor | np.ndarray)}
+        return {path: form for path, value in values.items() if (form := form_of(value))}
+
+    def present_resized(self) -> set[str]:
+        return self.resized | {path for path, form in self.present_forms().items() if form != self.forms.get(path)}
 
     def named(self) -> dict[str, Any]:
         modules = {f"module {name}": module for name, module in self.method.named_modules()}
@@ -99,7 +115,7 @@ class MethodState:
 
     def packed(self, path: str, value: Any, names: Mapping[int, str], on_constant: Callable | None = None) -> Packed:
         try:
-            return Packer(names, self.own_module, on_constant).pack(value)
+            return Packer(names, self.own_module, self.device, on_constant).pack(value)
         except Exception as error:
             raise BrokenRule(
                 f"{self.method.options.name}: checkpoints cannot hold `{path}` ({described(error)}). Keep numbers, "
@@ -120,65 +136,80 @@ class MethodState:
         attributes = self.changed_attributes().items()
         return self.registered() | {f"{path}#{i}": t for path, one in attributes for i, t in enumerate(one.tensors)}
 
-    def snapshot(self, keeps: Callable[[str, list[Tensor]], bool] = lambda path, tensors: True) -> Snapshot:
-        """`keeps` chooses among parameters, buffers and attributes, by their path and the tensors that they hold."""
+    def snapshot(self, keeps: Callable[[str, Tensor | None], bool] = lambda path, tensor: True) -> Snapshot:
+        """`keeps` chooses among tensors, and among attributes. A tensor within an attribute comes with no path."""
+        self.refuse_what_a_resume_would_lose()
+        present, persistent = self.registered(), self.method.state_dict().keys()
+        tensors = {path: tensor for path, tensor in present.items() if keeps(path, tensor)}
+        places = {path: vars(module)[name] for path, module, name in self.attributes()}
+        kinds = {path: kind_of(tensor, path in persistent) for path, tensor in tensors.items()}
+        kinds |= dict.fromkeys(sorted(self.forms.keys() - present.keys() - places.keys()), "absent")
+        values = {path: places[path] for path in self.changed_attributes() if keeps(path, None)}
+        modules = self.method.named_modules()
+        deleted = {joined(path, name) for path, one in modules for name in self.initial.get(one, ())} - places.keys()
+        packed = self.packed("its attributes", (values, sorted(deleted)), self.names())
+        return Snapshot(
+            {path: on_host(tensor) for path, tensor in tensors.items()},
+            kinds,
+            sorted(self.present_resized()),
+            packed.content,
+            [on_host(t if keeps("", t) else t[(slice(0),) * t.ndim]) for t in packed.tensors],
+            asdict(self.method.plan),
+        )
+
+    def refuse_what_a_resume_would_lose(self) -> None:
+        name = self.method.options.name
         if strays := structure_of(self.method).items() ^ self.structure.items():
             raise BrokenRule(
-                f"{self.method.options.name}: the module `{min(strays)[0]}` was added, removed, swapped or hooked "
-                "during a task, so a checkpoint could not be loaded. Do that in `grow(self, task, classes)`."
+                f"{name}: the module `{min(strays)[0]}` was added, removed, swapped or hooked during a task, so a "
+                "checkpoint could not be loaded. Do that in `grow(self, task, classes)`."
             )
-        present, persistent = self.registered(), self.method.state_dict().keys()
-        tensors = {name: tensor for name, tensor in present.items() if keeps(name, [tensor])}
-        kinds = {name: kind_of(tensor, name in persistent) for name, tensor in tensors.items()}
-        shapes, changed = self.present_shapes(), self.changed_attributes()
-        places = {path: vars(module)[name] for path, module, name in self.attributes()}
-        kinds |= dict.fromkeys(sorted(self.shapes.keys() - present.keys() - places.keys()), "absent")
-        values = {path: places[path] for path, one in changed.items() if keeps(path, one.tensors)}
-        initial = {
-            joined(path, name) for path, one in self.method.named_modules() for name in self.initial.get(one, ())
-        }
-        packed = self.packed("its attributes", (values, sorted(initial - places.keys())), self.names())
-        return Snapshot(
-            {name: on_host(tensor) for name, tensor in tensors.items()},
-            kinds,
-            [path for path, shape in shapes.items() if shape != self.shapes.get(path)],
-            packed.content,
-            [on_host(tensor) for tensor in packed.tensors],
-        )
+        owners = {address: path for path, tensor in self.registered().items() for address in addresses(tensor)}
+        for path, packed in self.changed_attributes().items():
+            for address in addresses(packed.tensors) & owners.keys():
+                raise BrokenRule(
+                    f"{name}: `{path}` shares its memory with `{owners[address]}`, and would be a copy after a resume. "
+                    "Keep that parameter or buffer itself, or a `.clone()` of it."
+                )
 
     @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
-        """Into a method that has grown as far. Where the plan is larger now, the further rows stay as they are."""
+        """Into a method that has grown as far. Under another plan, only the rows that both have are restored."""
         device, present = self.device, self.registered()
-        for path, saved in snapshot.tensors.items():
-            if path in present and path not in snapshot.resized:
-                overlay(present[path], saved)
-            elif path in present:
-                present[path].data = saved.to(device, copy=True)
-            else:
-                register(*self.owner_of(path), saved.to(device, copy=True), snapshot.kinds[path])
-        for path, kind in snapshot.kinds.items():
-            module, name = self.owner_of(path)
-            if kind == "absent":
-                setattr(module, name, None)
-            elif kind in ("parameter", "frozen"):
-                module.get_parameter(name).requires_grad_(kind == "parameter")
-        if snapshot.attributes:
-            self.restore_attributes(snapshot, device)
+        replanned = snapshot.plan != asdict(self.method.plan)
 
-    def restore_attributes(self, snapshot: Snapshot, device: torch.device) -> None:
-        packed = Packed(snapshot.attributes, snapshot.attribute_tensors)
-        own_module = self.own_module if self.method.recipe.has_foreign_code else None
-        values, deleted = Unpacker(packed, self.named(), own_module, device).load()
-        for path in deleted:
-            module, name = self.owner_of(path)
+        def fits_into(path: str, target: Any, saved: Any) -> bool:
+            ours, theirs = form_of(target), form_of(saved)
+            return bool(ours and theirs) and replanned and path not in snapshot.resized and ours[1:] == theirs[1:]
+
+        for path, saved in snapshot.tensors.items():
+            if (target := present.get(path)) is None:
+                register(*self.owner_of(path), saved.to(device, copy=True), snapshot.kinds[path])
+            elif (form_of(target) == form_of(saved) or fits_into(path, target, saved)) and 0 not in target.stride():
+                overlay(target, saved)
+            else:
+                target.data = saved.to(device, copy=True)
+        for path, kind in snapshot.kinds.items():
+            if kind == "absent" and path in present:
+                setattr(*self.owner_of(path), None)
+            elif kind in ("parameter", "frozen"):
+                self.method.get_parameter(path).requires_grad_(kind == "parameter")
+        values, deleted = self.unpacked(snapshot, device) if snapshot.attributes else ({}, [])
+        for module, name in map(self.owner_of, deleted):
             vars(module).pop(name, None)
         for path, value in values.items():
             module, name = self.owner_of(path)
-            if path in self.shapes and path not in snapshot.resized and np.shape(value) != self.shapes[path]:
-                overlay(vars(module)[name], value)
+            if form_of(target := vars(module).get(name)) != form_of(value) and fits_into(path, target, value):
+                overlay(target, value)
             else:
                 vars(module)[name] = value
+        self.resized |= {*snapshot.resized}
+
+    def unpacked(self, snapshot: Snapshot, device: torch.device) -> tuple[dict[str, Any], list[str]]:
+        own_module = self.own_module if self.method.recipe.has_foreign_code else None
+        return Unpacker(
+            Packed(snapshot.attributes, snapshot.attribute_tensors), self.named(), own_module, device
+        ).load()
 
     def owner_of(self, path: str) -> tuple[nn.Module, str]:
         prefix, _, name = path.rpartition(".")
@@ -186,10 +217,19 @@ class MethodState:
 
 
 def structure_of(method: Method) -> dict[str, tuple[str, int]]:
-    return {
-        name: (type(module).__qualname__, len(module._forward_hooks) + len(module._forward_pre_hooks))
-        for name, module in method.named_modules(remove_duplicate=False)
-    }
+    return {name: (type(one).__qualname__, hooks_on(one)) for name, one in method.named_modules(remove_duplicate=False)}
+
+
+def hooks_on(module: nn.Module) -> int:
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return sum(len(hooks or ()) for hooks in (*own, *(p._backward_hooks for p in module.parameters(recurse=False))))
+
+
+def form_of(value: Any) -> tuple:
+    """The shape, and then what must be equal for one value to fit into another. Empty for a value with no shape."""
+    if isinstance(value, Tensor | np.ndarray):
+        return tuple(value.shape), value.ndim, str(value.dtype)
+    return ((len(value),), list) if isinstance(value, list) else ()
 
 
 def joined(prefix: str, name: str) -> str:
@@ -215,7 +255,11 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def overlay(target: Any, saved: Any) -> None:
-    """Copy a tensor or an array into the leading part of another."""
+    """Copy the leading part that two tensors, arrays or lists have in common."""
+    common = tuple(slice(min(sizes)) for sizes in zip(form_of(target)[0], form_of(saved)[0], strict=True))
     if isinstance(target, Tensor):
-        target, saved = target.detach(), saved.to(target.device)
-    target[tuple(map(slice, saved.shape))] = saved
+        target.detach()[common] = saved[common].to(target.device)
+    elif isinstance(target, list):
+        target[common[0]] = saved[common[0]]
+    else:
+        target[common] = saved[common]

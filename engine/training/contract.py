@@ -97,8 +97,10 @@ def try_step(state: MethodState, phase: Phase, feed: Feed, hardware: Hardware) -
     before = {name: on_host(tensor) for name, tensor in tensors.items()}
     with seeded(0), in_phase(state.method, phase):
         refuse(state.method, phase, problems_of_step(state, phase, feed, hardware))
-    refuse(state.method, phase, problems_across_ranks(tensors, before))
-    for name, tensor in tensors.items():
+    state.method.zero_grad()
+    changed = {name: tensor for name, tensor in tensors.items() if not tensor.cpu().equal(before[name])}
+    refuse(state.method, phase, problems_across_ranks(state, changed))
+    for name, tensor in changed.items():
         overlay(tensor, before[name])
 
 
@@ -116,11 +118,15 @@ def problems_of_step(state: MethodState, phase: Phase, feed: Feed, hardware: Har
             yield f"a weight is named `{name}`, and the term is `{meant[0]}`. Spell them alike, or weigh both."
     unused = unused_parameters(method, phase, sum(terms.values(), torch.zeros((), device=hardware.device)))
     loss_reads = [*reads.places]
+    for parameter in phase.trained:
+        parameter.grad = torch.zeros_like(parameter)
     with reads, writes:
         if phase.combine:
             phase.combine(*torch.ones(2, sum(p.numel() for p in phase.trained), device=hardware.device))
         if phase.after_step:
             phase.after_step()
+    if reads.reads_gradients and hardware.deepspeed:
+        yield "the step reads a parameter's `.grad`, which ZeRO shards and frees. Launch it under DDP."
     if (loss_reads and train.compile is not False) or (reads.places and train.cuda_graph):
         yield (
             f"the step reads from a tensor ({reads.places[0]}), so it could not be compiled or replayed on a GPU. "
@@ -136,7 +142,7 @@ def problems_of_step(state: MethodState, phase: Phase, feed: Feed, hardware: Har
             f"the step changes `{min(name for name, _ in moved)}`, which compiled code and checkpoints would miss. "
             "Make it a buffer, and write to that in place."
         )
-    for address in writes.places.keys() - addresses([state.tensors(), batch]):
+    for address in writes.places.keys() - addresses([state.tensors(), batch, [p.grad for p in phase.trained]]):
         yield (
             f"the step writes to a tensor that checkpoints would miss ({writes.places[address]}). Make it a buffer or "
             "an attribute of the method."
@@ -148,11 +154,14 @@ def problems_of_step(state: MethodState, phase: Phase, feed: Feed, hardware: Har
         )
 
 
-def problems_across_ranks(tensors: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> Iterator[str]:
-    """A layer's running statistics may stay with their rank."""
+def problems_across_ranks(state: MethodState, changed: Mapping[str, Tensor]) -> Iterator[str]:
+    """A normalisation layer's running statistics may stay with their rank."""
     if ranks.count() > 1:
-        changed = {name: t for name, t in tensors.items() if "running_" not in name and not t.cpu().equal(before[name])}
-        first, *others = ranks.from_each({name: tensor_hash(tensor) for name, tensor in changed.items()})
+        layers = [
+            layer for layer in state.method.modules() if layer is not state.method and hasattr(layer, "running_mean")
+        ]
+        statistics = {buffer for layer in layers for buffer in layer.buffers(recurse=False)}
+        first, *others = ranks.from_each({name: tensor_hash(t) for name, t in changed.items() if t not in statistics})
         for name, _ in sorted(set().union(*(first.items() ^ other.items() for other in others))):
             yield (
                 f"the step writes other values to `{name}` on each rank. Pass what it writes, and where, through "

@@ -60,7 +60,7 @@ class Step:
                 # A parameter that has gained rows since the task before keeps the state of its earlier ones.
                 if name in state and state[name].ndim == parameter.ndim:
                     whole = torch.zeros_like(parameter)
-                    overlay(whole, state[name][tuple(map(slice, whole.shape))])
+                    overlay(whole, state[name])
                     self.set_moment(parameter, name, whole)
 
     def prepare(self, module: PhaseModule, ages: Mapping[Any, float]) -> tuple[Any, torch.optim.Optimizer]:
@@ -73,6 +73,7 @@ class Step:
         self.update(loss)
         if self.phase.after_step:
             self.phase.after_step()
+        self.forget_gradients()
         self.totals = self.totals or {name: torch.zeros_like(term) for name, term in terms.items()}
         torch._foreach_add_([self.totals[name] for name in terms], list(terms.values()))
 
@@ -81,6 +82,8 @@ class Step:
         self.scaler.unscale_(self.optimizer)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+
+    def forget_gradients(self) -> None:
         self.optimizer.zero_grad()
 
     def optimizer_state(self) -> OptimizerState:

@@ -58,6 +58,9 @@ class ZeroStep(Step):
         self.hardware.accelerator.backward(loss)  # which also steps
         self.gather_weights()
 
+    def forget_gradients(self) -> None:
+        """DeepSpeed has."""
+
     def gather_weights(self) -> None:
         """The loss is one graph that needs them all, and so do checkpoints, probes and moving averages."""
         if self.shards_weights:

@@ -23,6 +23,7 @@ from ..errors import UserError
 from ..evaluation.representation import RepresentationEvaluator
 from ..loading.classes import method_class
 from ..loading.differences import differing_keys
+from ..loading.marks import later_keys
 from ..recipe import Recipe
 from ..runtime.files import replacing
 from ..storage.checkpoint import RunState, read_if_whole, write_whole
@@ -92,8 +93,11 @@ class Continuation:
             self.refuse("it is also this run's `out`", "give a new folder as `out`")
         if recipe.scenario.kind != "classes" or recipe.scenario.skip:
             self.refuse("more tasks would change the earlier ones", "use scenario.kind=classes and scenario.skip=0")
-        differences = differing_keys(self.folder.recipe().model_dump(mode="json"), recipe.model_dump(mode="json"))
-        if fixed := [text for text in differences if not any(fnmatchcase(text.split()[0], key) for key in MAY_CHANGE)]:
+        trained, free = self.folder.recipe(), [*MAY_CHANGE]
+        if len(self.summary["tasks"]) == 1 and getattr(trained.method, "strategy", "finetune") == "finetune":
+            free += later_keys(recipe)  # which it could not have been given
+        differences = differing_keys(trained.model_dump(mode="json"), recipe.model_dump(mode="json"))
+        if fixed := [text for text in differences if not any(fnmatchcase(text.split()[0], key) for key in free)]:
             self.refuse("; ".join(fixed), "keep these as they were, or take only its backbone with model.weights")
 
     def plan(self) -> TaskSequence:
@@ -144,7 +148,8 @@ class Continuation:
         if isinstance(evaluator := experiment.evaluator, RepresentationEvaluator):  # whose probes span all classes
             tables, recipe = [], for_saved_models(self.recipe, self.recipe.code_digest)
             for index, earlier in enumerate(state.results):
-                result, table = evaluator.analyse(load_method(self.folder, index, recipe, features_only=True), index)
+                method = load_method(self.folder, index, recipe, features_only=True, device=experiment.hardware.device)
+                result, table = evaluator.analyse(method, index)
                 state.results[index] = {"classes": earlier["classes"], "seconds": earlier["seconds"], **result}
                 tables.append(table)
             state.kept_for_evaluation, predictions = evaluator.kept, pa.concat_tables(tables)

@@ -93,7 +93,7 @@ def probe_saved_models(folder: RunFolder, recipe: Recipe, hardware: Hardware, fi
     results = []
     with sharing_busy_cores(), RepresentationEvaluator(recipe, tasks, hardware) as evaluator:
         for index in range(len(tasks.stages))[:first]:
-            method = load_method(folder, index, recipe, features_only=True)
+            method = load_method(folder, index, recipe, features_only=True, device=hardware.device)
             results.append(evaluator.analyse(method, index)[0])
             log.info("%s, task %d/%d: %s", folder.path, index + 1, len(tasks.stages), describe(results[-1]))
     return {**curves(results), **evaluator.overall(results), "tasks": results}

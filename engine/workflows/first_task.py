@@ -18,16 +18,16 @@ from ..data.dataset import digest
 from ..data.scenario import TaskSequence
 from ..loading.classes import method_class
 from ..loading.differences import FREE_KEYS, flatten
-from ..loading.marks import marked_keys
+from ..loading.marks import later_keys
 from ..loading.recipes import override
 from ..models.weights import weights_fingerprint
-from ..recipe import Later, Recipe
+from ..recipe import Recipe
 from ..runtime.files import replacing
 from ..runtime.progress import log
 from ..storage.checkpoint import Checkpoints, RunState
 from .experiment import Experiment, plan_of
 
-NOT_TRAINING = FREE_KEYS - {"train.compile", "train.cuda_graph"}  # these two may change the last bits
+NOT_TRAINING = FREE_KEYS - {"train.compile", "train.cuda_graph", "train.candidates"}  # which may change the last bits
 
 
 def identity(recipe: Recipe, tasks: TaskSequence) -> str:
@@ -39,8 +39,7 @@ def identity(recipe: Recipe, tasks: TaskSequence) -> str:
 
 def inputs(recipe: Recipe, tasks: TaskSequence) -> Iterator[Any]:
     stage, is_own = tasks.stages[0], ":" not in recipe.method.name
-    later = [key for key, mark in marked_keys(recipe) if mark is Later]
-    ignored = [*NOT_TRAINING, *later, *(f"{key}.*" for key in later), "views.probe.*"]
+    ignored = [*NOT_TRAINING, *later_keys(recipe), "views.probe.*"]
     if is_own:  # a user's method may read any other key, and the whole plan, from the start
         first = recipe.train.of_task(0).model_copy(update={"first_lr": None, "first_task_length": 1})
         recipe = recipe.model_copy(update={"train": first})

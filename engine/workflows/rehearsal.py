@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from ..data.scenario import Stage, TaskSequence
-from ..errors import BrokenRule
+from ..errors import BrokenRule, described
+from ..loading.building import build_method
 from ..methods.phase import Phase
 from ..recipe import Recipe
 from ..runtime.progress import log
+from ..storage.state import MethodState, Snapshot
 from ..training.contract import try_step
 from ..training.feed import Feed
 from .experiment import Experiment
@@ -28,7 +30,25 @@ def rehearsed_phases(recipe: Recipe, tasks: TaskSequence) -> Generator[tuple[Pha
                 if recipe.has_foreign_code:
                     try_step(trial.method_state, phase, feed, trial.hardware)
                 yield phase, feed
-        trial.method_state.snapshot()
+        snapshot = trial.method_state.snapshot()
+    if trial.method_state.grows:
+        refuse_unrepeatable_growth(trial, snapshot)
+
+
+def refuse_unrepeatable_growth(trial: Experiment, snapshot: Snapshot) -> None:
+    fresh = MethodState(build_method(trial.recipe, trial.method.plan))
+    try:
+        for classes in trial.method_state.grown:
+            fresh.grow(classes)
+        fresh.restore(snapshot)
+        problem = "" if fresh.structure == trial.method_state.structure else "it makes other modules"
+    except Exception as error:
+        problem = described(error)
+    if problem:
+        raise BrokenRule(
+            f"{trial.recipe.method.name}: a saved model could not be loaded, because `grow` does not do the same on an "
+            f"untrained method ({problem}). Let it depend on its arguments, and on nothing that `phases` sets."
+        )
 
 
 def refuse_broken_rules(recipe: Recipe, tasks: TaskSequence) -> None:

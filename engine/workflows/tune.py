@@ -21,7 +21,7 @@ from ..evaluation.evaluator import curves
 from ..loading.classes import method_class
 from ..loading.differences import differing_keys
 from ..loading.marks import marked_keys
-from ..loading.recipes import override, present_code, write_recipe
+from ..loading.recipes import override, present_code, validate, write_recipe
 from ..recipe import Recipe, Search
 from ..runtime.progress import log, show_messages
 from ..storage.checkpoint import Checkpoints
@@ -104,7 +104,11 @@ class Tuner:
         if not study.user_attrs:
             study.set_user_attr("setup", {**ours, "recipe": self.recipe.model_dump(mode="json")})
         theirs = study.user_attrs["setup"]
-        differences = [*differing_keys(theirs["recipe"], self.recipe.model_dump(mode="json"))]
+        differences = [
+            *differing_keys(*(one.model_dump(mode="json") for one in (validate(theirs["recipe"]), self.recipe)))
+        ]
+        if theirs["data"] == self.dataset.provenance.get("fingerprint_v1"):  # a study of release 0.1
+            ours["data"] = theirs["data"]
         if differences := differences + [f"its {key} differs" for key in ours if theirs[key] != ours[key]]:
             raise UserError(f"{self.folder} holds another study ({'; '.join(differences)}): choose another --study")
         return study

@@ -141,7 +141,7 @@ class Baseline(Method):
     def scorers(self, task: Task) -> dict[str, Scorer]:
         if self.exemplars.of_class:
             means = self.exemplars.class_means(task)
-            if means.shape[1] != self.class_means.shape[1]:  # the network has grown
-                self.class_means = means.new_zeros(len(self.class_means), means.shape[1])
+            if self.class_means.shape != (shape := (self.plan.classes, means.shape[1])):  # the network has grown
+                self.class_means = means.new_zeros(shape)
             self.class_means[list(self.exemplars.of_class)] = means
         return self.classifiers()

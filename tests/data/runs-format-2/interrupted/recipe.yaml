@@ -83,6 +83,7 @@ train:
   precision: fp32
   compile: auto
   cuda_graph: true
+  candidates: auto
   batch_norm: global
   checkpoint_minutes: 10.0
 evaluation:
