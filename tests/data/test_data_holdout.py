@@ -187,3 +187,20 @@ def test_classes_that_were_trained_earlier_need_only_test_images(folder, spoil):
     assert_same_images(images_of(dataset.test), [array for *_, array in samples("val")])
     with pytest.raises(UserError, match="'ant' has no training images"):
         open_dataset(folder, optional_training=["bee"])
+
+
+def test_digits_keep_the_fingerprint_of_the_first_release():
+    assert open_dataset("digits").provenance["fingerprint_v1"] == "3b3c409e45a2269906e4d773fe99ecda"
+
+
+@pytest.mark.parametrize(
+    ("root", "classes", "released", "copies"),
+    [
+        ("photos", None, "7a56321b7da77db068b64a05b6cd6b28", 0),
+        ("photos/train", 3, "01960db070e97aa72034ef5805c399eb", 0),
+        ("cifar100", None, "336eeb91c271583ad89be0bbe91a4ee2", 10),
+    ],
+)
+def test_real_data_needs_no_key_and_is_known_to_runs_of_the_first_release(shared, root, classes, released, copies):
+    provenance = open_dataset(shared / "data" / root, classes).provenance
+    assert (provenance["fingerprint_v1"], provenance["test_copies"]) == (released, copies)

@@ -244,8 +244,7 @@ def test_lists_of_paths_and_labels(tmp_path, pattern, file, line, names):
     for split in TRAIN, TEST:
         write(tmp_path / file.format(split=split), *listed(rows, line, split))
     assert_read(open_dataset(tmp_path), names)
-    if "/" not in file:
-        assert_read(open_dataset(tmp_path / file.format(split=TRAIN)), names)
+    assert_read(open_dataset(tmp_path / file.format(split=TRAIN)), names)
 
 
 def test_domainnet_is_read_one_domain_at_a_time(tmp_path, monkeypatch):
@@ -275,7 +274,7 @@ def test_whole_number_labels_order_as_numbers(tmp_path, written):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
-@pytest.mark.parametrize("pattern", ["{split}/{n}.png", "{split}/part{half}/{n}.png"])
+@pytest.mark.parametrize("pattern", ["{split}/{n}.png", "{split}/part{half}/{n}.png", "{split}/id{label}/{n}.png"])
 def test_hugging_face_metadata_gives_the_labels(tmp_path, suffix, pattern):
     rows = paint(tmp_path, lambda **row: pattern.format(**row, half=row["n"] % 2))
     for split in TRAIN, TEST:

@@ -4,7 +4,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 
 from ..splits import TRAIN, plain, split_of
@@ -12,22 +12,26 @@ from ..text import on_disk, tidy
 from .walking import has_image_suffix, walk
 
 PROBED_ROWS = 20
+# From a written path and its split to the files that it may mean.
+Locate = Callable[[str, str], list[str]]
 
 
 class Locator:
     """Paths start from the table's own folder. If they do not, they are looked for among the images below `root`."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, is_given: bool = False) -> None:
+        self.root, self.is_given = root, is_given
         self.by_ending = cache(self._by_ending)
 
-    def for_table(self, file: Path, paths: Sequence[str]) -> Callable[[str, str], list[str]] | None:
-        """A function from a written path and its split to the files that it may mean. None if it lists no image."""
+    def for_table(self, file: Path, paths: Sequence[str]) -> Locate | None:
+        """None if the table lists no image that is there."""
         probed = [path for path in paths[:: max(1, len(paths) // PROBED_ROWS)] if path]
-        for folder in file.parent, self.root:
-            if any(Path(join(str(folder), path)).is_file() for path in probed if len(path) < 256 or "/" in path):
-                return partial(lambda folder, path, _split: [join(folder, path)], str(folder))
-        return self.search if any(self.search(path, TRAIN) for path in probed) else None
+        if found := starting_from(file.parent, probed) or starting_from(self.root, probed):
+            return found
+        if any(self.search(path, TRAIN) for path in probed):
+            return self.search
+        # A list that was given as the data may lie in a folder such as `splits/`.
+        return starting_from(file.parent / "..", probed) if self.is_given else None
 
     def search(self, written: str, split: str) -> list[str]:
         ending = tidy(written).replace("\\", "/").removeprefix("./").lstrip("/")
@@ -51,6 +55,13 @@ class Locator:
             found[ending].append(path)
             found[ending.rpartition(".")[0]].append(path)
         return found
+
+
+def starting_from(folder: Path, probed: Sequence[str]) -> Locate | None:
+    start = str(folder)
+    if any(Path(join(start, path)).is_file() for path in probed if len(path) < 256 or "/" in path):
+        return lambda path, _split: [join(start, path)]
+    return None
 
 
 def join(folder: str, written: str) -> str:

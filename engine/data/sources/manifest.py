@@ -1,7 +1,7 @@
 """A data set that tables describe: a row for each image, with its path, its label and perhaps its split."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ..splits import TRAIN, pattern, refuse_split_flags, split_of, splits_in_col
 from ..text import TEST_WORDS, bullets, heading, is_one_to_one, is_split_name, tidy
 from .files import Record, list_files
 from .labelled import WHOLE_NUMBER, in_label_order
-from .locating import Locator, join
+from .locating import Locate, Locator, join
 from .tables import Table, is_metadata, lists_absent_images, needs_header, read_table
 from .walking import files_ending, has_image_suffix
 
@@ -28,7 +28,7 @@ class Manifest:
 
 
 def list_manifest(file: Path, reading: Reading) -> Listing[SourceSplit]:
-    table, locator = read_table(file), Locator(file.parent)
+    table, locator = read_table(file), Locator(file.parent, is_given=True)
     table.guess_labels()
     locate = locator.for_table(file, table.paths)
     if not (table.has_header or locate) and table.paths and has_image_suffix(table.paths[0]) and not table.problems:
@@ -66,7 +66,7 @@ def split_of_table(root: Path, file: Path) -> str | None:
     return split_of(file.stem) or (split_of(folders[-1]) if folders else None)
 
 
-def resolve(table: Table, locate: Callable[[str, str], list[str]], split: str) -> Manifest:
+def resolve(table: Table, locate: Locate, split: str) -> Manifest:
     """`split` holds for all rows, unless a column says otherwise."""
     labels = table.labels or [""] * len(table.paths)
     problems = list(table.problems)

@@ -84,7 +84,9 @@ def gives_other_classes(root: Path, manifests: list[Manifest], known: Known, lev
 
 
 def repeats_folders(manifest: Manifest, known: Known) -> bool:
-    return is_one_to_one((label, known[path].label) for path, label, _ in manifest.records if label and path in known)
+    pairs = {(label, known[path].label) for path, label, _ in manifest.records if label and path in known}
+    renames = is_metadata(manifest.table.file) and any(label != own and not label.isdecimal() for label, own in pairs)
+    return is_one_to_one(pairs) and not renames
 
 
 def gives_other_split(manifests: list[Manifest], rows: list[Record], known: Known) -> bool:
