@@ -90,6 +90,13 @@ def test_absurd_values_are_refused(override, message):
         load_recipe("digits", [override])
 
 
+@pytest.mark.parametrize("text", ["seed:\xa01", "\xa0 seed: 1", "- \xa0a"])
+def test_a_no_break_space_is_named(tmp_path, text):
+    (file := tmp_path / "mine.yaml").write_text(f"extends: digits  # a:\xa0b\n{text}", encoding="utf-8")
+    with pytest.raises(UserError, match="no-break space in line 2"):
+        load_recipe(file)
+
+
 def test_paths_are_taken_as_typed():
     recipe = load_recipe("digits", ["continue_from=1.10", "model.weights=a: b"])
     assert (recipe.continue_from, recipe.model.weights) == ("1.10", "a: b")

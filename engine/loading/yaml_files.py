@@ -1,5 +1,6 @@
 """Where recipe files are, and how YAML is read."""
 
+import re
 from copy import deepcopy
 from functools import lru_cache
 from importlib.resources import files
@@ -13,6 +14,7 @@ from ..runtime.files import typed_path
 from .limits import MAX_FILE_BYTES, VALUE_CHARACTERS, require_modest, require_path, require_within, shortened
 
 SHIPPED = Path(str(files("onward.recipes")))
+NO_BREAK_SPACE = re.compile(rb"^[ -]*+([\w.]++:)?\xc2\xa0", re.MULTILINE)  # YAML takes it for part of a word
 
 
 class Unreadable(UserError):
@@ -48,6 +50,9 @@ def read_yaml(path: Path) -> Any:
             text = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error}") from None
+    if found := NO_BREAK_SPACE.search(text):
+        line = text.count(b"\n", 0, found.end()) + 1
+        raise Unreadable(f"{path} has a no-break space in line {line}, as text from a web page may: type a plain space")
     return parse_yaml(text, str(path))
 
 
