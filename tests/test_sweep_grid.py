@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
 from onward.errors import UserError
 from onward.loading.building import build_method
+from onward.loading.recipes import override
 from onward.methods import Plan
 from onward.tools.sweep import parse
 from onward.tools.sweep.grid import read_runs, shipped_sweeps
@@ -43,8 +43,7 @@ def test_shipped_sweeps_are_valid_and_agree_on_names():
         for run in runs:
             assert recipes.setdefault(run.name, run.recipe.model_dump()) == run.recipe.model_dump()
         for recipe in {run.variant: run.recipe for run in runs}.values():
-            with torch.device("meta"):
-                build_method(recipe, Plan(classes=100, tasks=2))
+            build_method(override(recipe, {"model.width": 4}), Plan(classes=100, tasks=2))
 
 
 def test_arguments_span_a_grid():

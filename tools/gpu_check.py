@@ -41,8 +41,8 @@ class Stage:
         self.name, self.result, self.output = name, result, output
         self.command, self.started = [sys.executable, *arguments], time.monotonic()
         environment = os.environ | {"PYTHONUNBUFFERED": "1"} | ({"OMP_NUM_THREADS": "1"} if name == "tests" else {})
-        with self.output.open("w") as output:
-            self.process = subprocess.Popen(self.command, stdout=output, stderr=subprocess.STDOUT, env=environment)
+        with output.open("w") as file:
+            self.process = subprocess.Popen(self.command, stdout=file, stderr=subprocess.STDOUT, env=environment)
 
     def finish(self, deadline: float) -> Figures:
         try:
