@@ -143,7 +143,8 @@ def test_shards_of_a_named_list_open_whole_or_in_part(tmp_path, monkeypatch, fol
 
 def test_the_protocols_are_the_published_ones(shared):
     published = json.loads((shared / "protocols.json").read_text())
-    assert (published["classes"], published["orders"]) == (CLASS_LISTS, ORDERS)
+    computed = {"seed1993": np.random.RandomState(1993).permutation(100).tolist()}
+    assert (published["classes"], published["orders"]) == (CLASS_LISTS, ORDERS | computed)
 
 
 def interleaved(split):
