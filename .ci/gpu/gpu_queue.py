@@ -99,7 +99,8 @@ class Queue:
     def record(self, item: Item, outcome: Figures) -> None:
         stage = self.running.pop(item.name)[1]
         if item.result.name == "summary.json":
-            outcome = {key: outcome[key] for key in ("status", "seconds", *SUMMARY_KEYS) if key in outcome}
+            figures = SUMMARY_KEYS if outcome.get("finished") else ()  # the mean of a few tasks is not the run's
+            outcome = {key: outcome[key] for key in ("status", "seconds", *figures)}
         seconds = outcome["seconds"] + self.records[item.name]["seconds"]
         about = {"paper": item.paper, "alone": item.alone, "command": stage.command}
         self.records[item.name] = outcome | about | {"seconds": seconds}
