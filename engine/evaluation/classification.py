@@ -1,10 +1,11 @@
-"""Class-incremental accuracy, always among all seen classes (Murata et al., Eq. 21-24)."""
+"""Class-incremental accuracy among all seen classes (Murata et al., Eq. 21-24), and the figures derived from it."""
 
 from statistics import fmean
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from .. import ranks
 from ..data.scenario import within
@@ -14,22 +15,74 @@ from .evaluator import Evaluator, Result, curves, percent
 
 
 class ClassificationEvaluator(Evaluator):
+    untrained: list[float]  # the accuracy on each task but the first
+
+    def before_training(self, method: Method) -> None:
+        self.untrained = self.ahead(method, self.tasks.tested[1:])
+
+    def before_task(self, method: Method, results: list[Result]) -> Result:
+        # A run that began without these figures may have no model from the start of the task that it resumes.
+        if not (self.untrained and results and "top5" in results[0]):
+            return {}
+        (before,) = self.ahead(method, [self.tasks.tested[len(results)]])
+        return {"accuracy_before": before, "accuracy_untrained": self.untrained[len(results) - 1]}
+
+    @torch.no_grad()
+    def ahead(self, method: Method, tasks: list[range]) -> list[float]:
+        """The accuracy on tasks that are still to come, each among its own and the earlier classes."""
+        if not (tasks and method.scores_unseen_classes()):
+            return []
+        test = self.tasks.parts[0].test
+        samples = test.samples_in(range(tasks[0].start, tasks[-1].stop))
+        scorer, labels = next(iter(method.classifiers().values())), test.labels[samples]
+        outputs = scorer(self.features(method, test, samples)).cpu()
+        return [accuracy_on(classes, outputs, labels, among=range(classes.stop)) for classes in tasks]
+
     @torch.no_grad()
     def after_task(self, method: Method, task: Task) -> tuple[Result, pa.Table]:
-        test, seen = self.tasks.parts[0].test, task.classes.stop
+        test, seen, tested = self.tasks.parts[0].test, task.classes.stop, self.tasks.tested[: task.index + 1]
         samples = test.samples_in(range(seen))
         features, labels = self.features(method, test, samples), test.labels[samples]
         with ranks.alone():
             scorers = method.scorers(task)
-        predicted = {name: scorer(features)[:, :seen].argmax(1).cpu().numpy() for name, scorer in scorers.items()}
-        of_task = [within(labels, classes) for classes in self.tasks.tested[: task.index + 1]]
+        outputs = {name: scorer(features)[:, :seen].cpu() for name, scorer in scorers.items()}
+        predicted = {name: one.argmax(1).numpy() for name, one in outputs.items()}
+        of_task = [within(labels, classes) for classes in tested]
         scores = {
             name: {"accuracy": percent(guess == labels), "by_task": [percent((guess == labels)[m]) for m in of_task]}
             for name, guess in predicted.items()
         }
+        main = next(iter(outputs.values()))
+        result = {
+            "scores": scores,
+            "top5": percent((main.topk(min(5, seen)).indices.numpy() == labels[:, None]).any(1)),
+            "task_il": [accuracy_on(classes, main, labels, among=classes) for classes in tested],
+        }
         columns = {"task": np.full(len(samples), task.index), "sample": samples, "label": labels, **predicted}
-        return {"scores": scores}, pa.table(columns)
+        return result, pa.table(columns)
 
     def overall(self, results: list[Result]) -> Result:
-        later = curves(results)["accuracy_matrix"][1:]
-        return {"aa_old": fmean(row[0] for row in later), "aa_new": fmean(row[-1] for row in later)} if later else {}
+        """Results that an earlier release recorded have only their `scores`."""
+        last, later = results[-1], results[1:]
+        figures = retention(curves(results)["accuracy_matrix"]) if later else {}
+        if "top5" in last:
+            figures |= {"top5": last["top5"], "task_il": fmean(last["task_il"])}
+        if later and all("accuracy_before" in result for result in later):
+            figures["fwt"] = fmean(result["accuracy_before"] - result["accuracy_untrained"] for result in later)
+        return figures
+
+
+def accuracy_on(classes: range, outputs: Tensor, labels: np.ndarray, among: range) -> float:
+    guesses = among.start + outputs[:, among.start : among.stop].argmax(1).numpy()
+    return percent((guesses == labels)[within(labels, classes)])
+
+
+def retention(matrix: list[list[float]]) -> Result:
+    """From the accuracy after each task (rows) on each task so far."""
+    histories = [[row[task] for row in matrix[task:]] for task in range(len(matrix) - 1)]
+    return {
+        "aa_old": fmean(row[0] for row in matrix[1:]),
+        "aa_new": fmean(row[-1] for row in matrix[1:]),
+        "average_forgetting": fmean(max(history) - history[-1] for history in histories),
+        "bwt": fmean(history[-1] - history[0] for history in histories),
+    }

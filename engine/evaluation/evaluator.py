@@ -36,6 +36,13 @@ class Evaluator(ExitStack):
             self.feeds[source] = self.enter_context(open_feed(source, source.samples, self.recipe.data, self.hardware))
         return extract(method, self.hardware, self.feeds[source], samples, self.recipe.test_view)
 
+    def before_training(self, method: Method) -> None:
+        """Given the untrained method, whenever a run starts or resumes."""
+
+    def before_task(self, method: Method, results: list[Result]) -> Result:
+        """Figures for the task that follows these results, from the model that has not learned it."""
+        return {}
+
     def after_epoch(self, method: Method, epoch: int) -> dict[str, float]:
         return {}
 

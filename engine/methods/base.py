@@ -96,6 +96,10 @@ class Method(nn.Module):
         """The classifiers, brought up to date for the test after the task."""
         return self.classifiers()
 
+    def scores_unseen_classes(self) -> bool:
+        """Whether the first classifier scores all of `plan.classes` even before training, as forward transfer needs."""
+        return False
+
     def unless_shared(self, forward: Callable[[Tensor], T], images: Tensor) -> T:
         """`forward(images)`, or the same as a wrapper has just computed it."""
         if self.shared_pass is not None and self.shared_pass[0] is images:

@@ -31,6 +31,10 @@ class NearestMean(TypedDict):
 class TaskResult(TypedDict, total=False):
     classes: int  # seen so far
     seconds: FiniteFloat
+    top5: FiniteFloat
+    task_il: list[FiniteFloat]  # on each task so far
+    accuracy_before: FiniteFloat  # on this task, before it was learned
+    accuracy_untrained: FiniteFloat
     cka: list[FiniteFloat]
     spectrum: Spectrum
     nmc: NearestMean
@@ -66,6 +70,11 @@ class Summary(Analyses, total=False):
     provenance: Required[Provenance]
     aa_old: FiniteFloat
     aa_new: FiniteFloat
+    average_forgetting: FiniteFloat
+    bwt: FiniteFloat
+    fwt: FiniteFloat
+    task_il: FiniteFloat
+    top5: FiniteFloat
     nme: Score
 
 

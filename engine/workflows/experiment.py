@@ -55,13 +55,16 @@ class Experiment:
     ) -> Generator[pa.Table, None, None]:
         """Go on from the newest checkpoint, if there is one. Yields the test predictions after each task."""
         with self.evaluator:
+            self.evaluator.before_training(self.method)
             state = self.resume(checkpoints.load() or RunState(), checkpoints, on_row)
             while True:
                 started = time.perf_counter()
+                before = self.evaluator.before_task(self.method, state.results)
                 with self.task(state.task) as (task, feed):
                     self.trainer.learn(task, feed)
                     result, predictions = self.evaluator.after_task(self.method, task)
-                state.results.append({"classes": task.classes.stop, "seconds": time.perf_counter() - started, **result})
+                seconds = time.perf_counter() - started
+                state.results.append({"classes": task.classes.stop, "seconds": seconds, **before, **result})
                 yield predictions
                 if state.task + 1 == len(self.tasks.stages):
                     return

@@ -138,6 +138,11 @@ class Baseline(Method):
     def classifiers(self) -> dict[str, Scorer]:
         return {"classifier": self.head, **({"nme": self.nearest_mean} if self.exemplars.enabled else {})}
 
+    def scores_unseen_classes(self) -> bool:
+        """The head does. A subclass that predicts in another way has to say so itself."""
+        hooks = "grow", "evaluated_features", "classifiers", "scorers"
+        return all(getattr(type(self), hook) is getattr(Baseline, hook) for hook in hooks)
+
     def scorers(self, task: Task) -> dict[str, Scorer]:
         if self.exemplars.of_class:
             means = self.exemplars.class_means(task)
