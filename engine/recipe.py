@@ -110,8 +110,10 @@ class Memory(Section):
     """Exemplars kept of each class. Setting it clears an inherited `total`."""
     total: PositiveInt | None = None
     """Exemplars kept in all, shared evenly by the classes seen. Setting it clears an inherited `per_class`."""
-    selection: Literal["herding", "random"] = "herding"
-    """How a class's exemplars are chosen."""
+    selection: Literal["herding", "random", "distinct_herding"] = "herding"
+    """How a class's exemplars are chosen. In PyCIL's `distinct_herding`, a chosen image leaves the candidates."""
+    round_down: bool = False
+    """Leave unused what remains when `total` is divided by the classes. Otherwise the first classes get one more."""
 
     @model_validator(mode="after")
     def one_budget(self) -> Self:
@@ -135,6 +137,8 @@ class Model(Section):
     """Start the scale of each residual branch's last BatchNorm at 0."""
     gates: Literal["none", "se", "two_stream"] = "none"
     """Channel gates: ordinary squeeze-and-excitation, or Murata's, which read an ungated second stream."""
+    head_init: Literal["torch", "pycil"] = "torch"
+    """A linear classifier starts as PyTorch's, or as PyCIL's: weights sqrt(3) times as large, and biases of 0."""
     weights: Text | None = None
     """Start the backbone from a finished run's folder, or from a `.safetensors`, `.pt` or `.pth` file."""
     frozen: bool = False
@@ -214,8 +218,12 @@ class Train(Optimization):
     `parameters`, `lr_factor` and `weight_decay`. A parameter takes the first entry whose pattern matches its name."""
     first_lr: PositiveFloat | None = None
     """The first task's peak rate. Null means `lr`."""
-    first_task_length: PositiveInt = 1
-    """The first task lasts this many times `epochs`."""
+    first_task_length: PositiveInt | PositiveFloat = 1
+    """The first task lasts this many times `epochs`, rounded to whole epochs."""
+    first_weight_decay: NonNegativeFloat | None = None
+    """The first task's weight decay. Null means `weight_decay`."""
+    first_milestones: tuple[Share, ...] | None = None
+    """The first task's milestones. Null means `milestones`."""
     keep_momentum: bool = False
     """Carry the optimiser's state, such as SGD's momentum, from one task into the next."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -234,9 +242,17 @@ class Train(Optimization):
     """Minutes between checkpoints. One is also written when a phase ends, and on a signal to stop."""
 
     def of_task(self, index: int) -> Self:
+        """For the first task, the keys that begin with `first_` are folded into the others."""
         if index > 0:
             return self
-        return self.model_copy(update={"epochs": self.epochs * self.first_task_length, "lr": self.first_lr or self.lr})
+        first = {
+            "epochs": max(1, round(self.epochs * self.first_task_length)),
+            "lr": self.first_lr,
+            "weight_decay": self.first_weight_decay,
+            "milestones": self.first_milestones if self.schedule == "step" else None,
+        }
+        folded = {key: field.default for key, field in Train.model_fields.items() if key.startswith("first_")}
+        return self.model_copy(update=folded | {key: value for key, value in first.items() if value is not None})
 
 
 class MethodOptions(Section):

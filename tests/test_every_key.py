@@ -10,6 +10,7 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 import pyarrow.parquet as pq
 import pytest
+import test_baselines
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import onward
@@ -21,23 +22,27 @@ from onward.loading.recipes import load_recipe, override, write_recipe
 from onward.methods import METHODS
 from onward.models.resnet import BLOCKS
 
-CASES = {name: (f"c100_{name}", {}) for name in METHODS} | {
+SHORT = {"model.backbone": "resnet18", "train.first_task_length": 1}
+# These get only their own keys, as they take the shared ones through the same code as replay.
+BASELINES = {name: (case.recipe, SHORT) for name, case in test_baselines.CASES.items()}
+CASES = {name: (f"c100_{name}", {}) for name in METHODS if name not in BASELINES} | {
     "co2l": ("c10_co2l", {"method.classifier.epochs": 4, "train.first_task_length": 1}),
     "byol": ("c100_byol", {"method.projector.kind": "simclr"}),
     "adamw": ("c100_replay", {"train.optimizer": "adamw", "train.schedule": "step", "train.warmup_epochs": 1}),
     "frozen": ("c100_ucir", {"model.frozen": True}),
     "framework": ("c100_bsce_ours", {}),
-    "lwf": ("c100_sl", {"method.strategy": "lwf", "evaluation.linear_probe": {"epochs": 4, "batch_size": 8}}),
+    "probe": ("c100_sl", {"method.strategy": "lwf", "evaluation.linear_probe": {"epochs": 4, "batch_size": 8}}),
     "cassle": ("c100_simclr", {"method.strategy": "cassle", "train.optimizer": "lars"}),
 }
 SHARED_BY_OBJECTIVES = "method.view method.strategy method.lambdas.* method.projector.*"
 EXTRA = {
-    "replay": "memory.* model.weights",
+    "replay": "memory.* model.weights model.head_init train.first_*",
     "slmlp": SHARED_BY_OBJECTIVES,
     "adamw": "train.betas train.eps train.momentum train.schedule_by",
+    "er": "memory.*",
     "frozen": "method.*",
     "framework": "framework.*",
-    "lwf": "method.lambdas.* evaluation.linear_probe.lr views.probe.flip",
+    "probe": "method.lambdas.* evaluation.linear_probe.lr views.probe.flip",
     "cassle": "method.lambdas.*",
 }
 SIZE = {"data.image_size": 8, "scenario.tasks": 2, "train.epochs": 3, "train.warmup_epochs": 0, "train.lr": 0.02}
@@ -51,7 +56,7 @@ MAY_NOT_FIT = (
 SWITCHES = "*.jitter *.milestones"  # idle alone, but with other idle keys they act
 # Where no rule of thumb gives a value that is allowed, or one that acts at this size.
 OTHER_VALUES = {
-    "*.milestones": [0.3],
+    "*milestones": [0.3],
     "*.blur_sigma": [1.0, 2.0],
     "*.blur_window": 3,
     "*.clip_norm": 1e-3,
@@ -68,6 +73,7 @@ OTHER_VALUES = {
     "evaluation.transfer": ["digits"],
     "framework": {},
     "memory.total": 4,
+    "method.held_out": 0.9,
     "method.negatives": 1,
     "method.projector.depth": 4,
     "method.projector.kind": "byol",
@@ -93,7 +99,7 @@ def other_value(recipe, key, value):
     if get_origin(kind := get_type_hints(type(section))[name]) is Literal:
         return next(choice for choice in get_args(kind) if choice not in (value, "auto", "fp16"))
     if name == "view":
-        return next(view for view in recipe.views if view != value)
+        return next((view for view in recipe.views if view != value), value)
     if key == "method.projector.reset":
         return not METHODS[recipe.method.name].resets_projector or recipe.method.name == "sl"  # which has none
     if isinstance(value, list):
@@ -105,8 +111,8 @@ def other_value(recipe, key, value):
 
 def is_dealt(case, index, key):
     is_own = case in METHODS and matches(key, "method.*") and not matches(key, SHARED_BY_OBJECTIVES)
-    is_its_turn = index % len(CASES) == list(CASES).index(case)
-    return is_own or matches(key, EXTRA.get(case, "")) or is_its_turn or os.environ.get("ONWARD_EXHAUSTIVE")
+    is_its_turn = case in CASES and (os.environ.get("ONWARD_EXHAUSTIVE") or case == [*CASES][index % len(CASES)])
+    return is_own or matches(key, EXTRA.get(case, "")) or is_its_turn
 
 
 @pytest.fixture(scope="module")
@@ -131,10 +137,10 @@ def outcome(recipe, folder, changes=None):
     )
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | BASELINES)
 def test_a_key_changes_the_run_or_is_refused(case, images, tmp_path, monkeypatch):
     monkeypatch.setitem(BLOCKS, "resnet18", (1, 1))
-    name, more = CASES[case]
+    name, more = (CASES | BASELINES)[case]
     recipe = load_recipe(name, tiny.overrides(name, images, "unused", SIZE | more))
     write_recipe(saved := tmp_path / "recipe.yaml", recipe)
     folders = (tmp_path / str(number) for number in itertools.count())

@@ -42,7 +42,8 @@ def test_recipe_runs_three_tasks_and_scores_its_own_predictions(train, tmp_path,
     hits = [[row[summary["accuracy_of"]] == row["label"] for row in rows if row["task"] == task] for task in range(3)]
     assert summary["accuracy"] == pytest.approx([100 * sum(one) / len(one) for one in hits])
     first, last = (load_file(tmp_path / f"run/tasks/0{task}.safetensors") for task in (1, 3))
-    assert not torch.equal(first["backbone.conv1.weight"], last["backbone.conv1.weight"])
+    learned = "backbone.conv1.weight" if "fetril" not in name else "head.weight.values"
+    assert not torch.equal(first[learned], last[learned])
 
 
 @pytest.mark.parametrize(("name", "strategy"), [pair for pair in PAIRS if pair[1] != "finetune"])

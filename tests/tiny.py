@@ -63,7 +63,7 @@ def idle_sizes(name, keys):
     method = str(keys.get("method.name", ""))
     objective = OBJECTIVES.search(name if ":" in method else method or name)
     idle = set()
-    if objective or re.search("(^|_)(finetune|joint)$", method or name):
+    if objective or re.search("(^|_)(finetune|joint|lwf|ewc|fetril)$", method or name):
         idle |= {"memory.per_class"}
     if keys["memory.per_class"] == 0 or keys["scenario.tasks"] == 1:
         idle |= {"method.balance_epochs"}
@@ -92,18 +92,24 @@ def stay_in_phase(method, phase):
         module.training = mode
 
 
-def untrained_phases(run):
-    """Each task's phases with a batch for them. Weights are shaken in place of training, so teachers differ."""
+def phases_of(run):
+    """Each task's phases with their feed. Weights are shaken in place of training, so teachers differ."""
     generator = torch.Generator().manual_seed(0)
     for index in range(len(run.tasks.stages)):
         with run.task(index) as (task, feed):
             for phase in run.method.wrapped_phases(task):
-                stay_in_phase(run.method, phase)
                 with torch.no_grad():
                     for parameter in phase.parameters:
                         parameter += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
-                order = np.resize(np.random.default_rng(0).permutation(phase.samples), (1, 8))
-                yield task, phase, *next(feed.batches(order, phase.views, [0]))
+                yield task, phase, feed
+
+
+def untrained_phases(run):
+    """Each task's phases, in their modes and with a batch for them."""
+    for task, phase, feed in phases_of(run):
+        stay_in_phase(run.method, phase)
+        order = np.resize(np.random.default_rng(0).permutation(phase.samples), (1, 8))
+        yield task, phase, *next(feed.batches(order, phase.views, [0]))
 
 
 def second_task(run):

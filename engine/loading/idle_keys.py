@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from fnmatch import filter as matching
 
 from ..kernels.augment import View
-from ..methods import METHODS, Method, Objective
-from ..methods.incremental.co2l import Co2L
+from ..methods import METHODS, Baseline, Method, Objective
+from ..methods.incremental.buffered import Buffered
+from ..methods.incremental.ewc import EWC
 from ..methods.incremental.il import ILBaseline
+from ..methods.incremental.lwf import LwF
 from ..methods.incremental.podnet import PODNet
 from ..methods.incremental.references import FineTuning, Joint
 from ..methods.incremental.ucir import UCIR
@@ -14,6 +16,7 @@ from ..methods.representation.objective import ObjectiveOptions
 from ..models.foreign import TimmOptions
 from ..recipe import Optimization, Recipe
 from .differences import flatten
+from .marks import later_keys
 
 # Patterns of keys, whether they are idle, and then why and what to do.
 Rules = Iterator[tuple[str, bool, str]]
@@ -86,6 +89,13 @@ def recipe_rules(recipe: Recipe) -> Rules:
         scenario.tasks == 1 and train.first_lr not in (None, train.lr),
         "the only task trains at train.first_lr. Set that, or train.first_lr=null",
     )
+    for key in "weight_decay", "milestones":
+        yield (
+            f"train.{key}",
+            scenario.tasks == 1 and getattr(train, f"first_{key}") not in (None, getattr(train, key)),
+            f"the only task trains with train.first_{key}. Set that, or train.first_{key}=null",
+        )
+    yield "train.first_milestones", train.schedule != "step", "the schedule is a cosine. Set train.schedule=step"
     yield "train.keep_momentum framework.attention_*", scenario.tasks == 1, ONE_TASK
     yield (
         "train.keep_momentum",
@@ -123,16 +133,17 @@ def backbone_rules(recipe: Recipe) -> Rules:
 
 def optimization_rules(phase: Optimization) -> Rules:
     is_adam, is_step = phase.optimizer in ("adam", "adamw"), phase.schedule == "step"
+    steps = phase.milestones or getattr(phase, "first_milestones", None)
     yield "momentum", is_adam, f"{phase.optimizer} has `betas` in its place. Set those"
     yield "betas eps", not is_adam, f"the optimizer is {phase.optimizer}. Set `optimizer` to adam or adamw"
     yield "final_lr", is_step, "it ends a cosine, and the schedule is `step`. Set `schedule` to cosine"
     yield "step_factor", not is_step, "the schedule is a cosine. Set `schedule` to step, with `milestones`"
-    yield "step_factor", not phase.milestones, "the rate never steps. Set `milestones`"
-    yield "milestones", phase.step_factor == 1, "the rate is multiplied by 1. Lower `step_factor`"
+    yield "step_factor", not steps, "the rate never steps. Set `milestones`"
+    yield "milestones first_milestones", phase.step_factor == 1, "the rate is multiplied by 1. Lower `step_factor`"
     yield "warmup_lr", not phase.warmup_epochs, "there is no warm-up. Set `warmup_epochs`"
     yield (
         "schedule_by",
-        is_step and not phase.milestones and not phase.warmup_epochs,
+        is_step and not steps and not phase.warmup_epochs,
         "the rate is constant. Set `milestones` or `warmup_epochs`",
     )
 
@@ -185,17 +196,28 @@ def method_rules(recipe: Recipe, method: type[Method]) -> Rules:
         recipe.model.frozen,
         "it holds the backbone close to the teacher's, and a frozen one never moves. Set model.frozen=false",
     )
+    yield (
+        "memory.selection memory.round_down",
+        issubclass(method, Buffered),
+        f"{name} fills its buffer at random, whatever the classes. Choose a method that keeps exemplars",
+    )
     yield "memory.selection", forgets, NO_MEMORY
+    yield "memory.round_down", recipe.memory.total is None, "there is no total to divide. Set memory.total"
+    yield (
+        "model.head_init",
+        getattr(method, "make_head", None) is not Baseline.make_head,
+        f"{name} makes its own head. Choose a method such as replay",
+    )
+    if issubclass(method, Baseline):
+        yield " ".join(matching(later_keys(recipe), "method.*")), one_task, ONE_TASK
     yield (
         "model.width",
         isinstance(recipe.model, TimmOptions) and not issubclass(method, Objective),
         f"{name} has no layer that scales with it, and timm sizes its own networks. Use model.arguments",
     )
-    if isinstance(options, ILBaseline.Options):
-        yield "method.temperature method.distillation", one_task, ONE_TASK
+    if isinstance(options, ILBaseline.Options | LwF.Options):
         yield "method.temperature", not options.distillation, "nothing is distilled. Set method.distillation above 0"
     if isinstance(options, UCIR.Options):
-        yield "method.flat method.ranking method.margin method.negatives", one_task, ONE_TASK
         yield "method.ranking method.margin method.negatives", forgets, NO_MEMORY
         yield (
             "method.margin method.negatives",
@@ -208,11 +230,10 @@ def method_rules(recipe: Recipe, method: type[Method]) -> Rules:
             options.loss == "released",
             "it cancels out in the released loss. Set method.loss=printed",
         )
-        yield "method.flat method.spatial method.balance_*", one_task, ONE_TASK
         yield "method.balance_*", forgets, NO_MEMORY
         yield "method.balance_lr", not options.balance_epochs, "there is no fine-tuning. Set method.balance_epochs"
-    if isinstance(options, Co2L.Options):
-        yield "method.student_temperature method.teacher_temperature", one_task, ONE_TASK
+    if isinstance(options, EWC.Options):
+        yield "method.fisher_limit", not options.strength, "there is no penalty. Set method.strength above 0"
     if isinstance(options, ObjectiveOptions) and issubclass(method, Objective):
         yield "method.strategy method.lambdas.* method.projector.reset", one_task, ONE_TASK
         for other in sorted(type(options.lambdas).model_fields.keys() - {options.strategy}):

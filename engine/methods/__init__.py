@@ -1,13 +1,22 @@
 """The methods, by the name that `method.name` gives them."""
 
 from .base import Method, frozen_copy, teacher_copy
+from .incremental.agem import AGEM
 from .incremental.baseline import Baseline, Pass
+from .incremental.bic import BiC
 from .incremental.co2l import Co2L
+from .incremental.der import DER, MEMO
+from .incremental.er import ER, ERACE, DERpp
+from .incremental.ewc import EWC
+from .incremental.fetril import FeTrIL
+from .incremental.foster import FOSTER
 from .incremental.icarl import ICaRL
 from .incremental.il import BSCE, ILBaseline
+from .incremental.lwf import LwF
 from .incremental.podnet import PODNet
 from .incremental.references import FineTuning, Joint, Replay
 from .incremental.ucir import UCIR
+from .incremental.wa import WA
 from .phase import Group, Losses, Phase
 from .representation.contrastive import SimCLR, SupCon
 from .representation.objective import Objective, ObjectiveOptions
@@ -42,6 +51,18 @@ METHODS: dict[str, type[Method]] = {
     "ucir": UCIR,
     "podnet": PODNet,
     "co2l": Co2L,
+    "lwf": LwF,
+    "ewc": EWC,
+    "bic": BiC,
+    "wa": WA,
+    "der": DER,
+    "memo": MEMO,
+    "foster": FOSTER,
+    "fetril": FeTrIL,
+    "er": ER,
+    "derpp": DERpp,
+    "erace": ERACE,
+    "agem": AGEM,
     "sl": SL,
     "slmlp": SLMLP,
     "trex": TReX,

@@ -47,6 +47,8 @@ class Method(nn.Module):
     """The shipped method whose first task is also this one's. It is not inherited."""
     has_class_rows: ClassVar[bool] = True
     """Whether the number of classes shapes anything that the first task trains."""
+    remembers_in_first_task: ClassVar[bool] = False
+    """Whether `memory` acts on what the first task trains, as a reservoir's size does."""
 
     backbone: Backbone
 

@@ -61,15 +61,21 @@ def row_generator() -> np.random.Generator:
     return np.random.default_rng(int(torch.randint(2**62, ())))
 
 
-def uniform_rows(fan_in: int, *shape: int) -> ClassRows:
+def uniform_rows(fan_in: float, *shape: int) -> ClassRows:
     return ClassRows(torch.from_numpy(row_generator().uniform(-1, 1, shape) * fan_in**-0.5).float())
 
 
 class LinearHead(nn.Module):
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, width: int, classes: int, as_pycil: bool = False) -> None:
         super().__init__()
-        self.weight = uniform_rows(width, classes, width)
-        self.bias = uniform_rows(width, classes)
+        self.weight = uniform_rows(width / 3 if as_pycil else width, classes, width)
+        self.bias = ClassRows(torch.zeros(classes)) if as_pycil else uniform_rows(width, classes)
+
+    @torch.no_grad()
+    def take_rows(self, narrow: "LinearHead", classes: int) -> None:
+        """Copy the first classes from a head that reads only the first of this one's features."""
+        self.weight.values[:classes, : narrow.weight.values.shape[1]] = narrow.weight.values[:classes]
+        self.bias.values[:classes] = narrow.bias.values[:classes]
 
     def forward(self, features: Tensor) -> Tensor:
         with in_fp32(features):

@@ -41,9 +41,9 @@ def inputs(recipe: Recipe, tasks: TaskSequence) -> Iterator[Any]:
     stage, is_own = tasks.stages[0], ":" not in recipe.method.name
     ignored = [*NOT_TRAINING, *later_keys(recipe), "views.probe.*"]
     if is_own:  # a user's method may read any other key, and the whole plan, from the start
-        first = recipe.train.of_task(0).model_copy(update={"first_lr": None, "first_task_length": 1})
-        recipe = recipe.model_copy(update={"train": first})
-        ignored.append("memory.*")
+        recipe = recipe.model_copy(update={"train": recipe.train.of_task(0)})
+        if not method_class(recipe.method.name).remembers_in_first_task:
+            ignored.append("memory.*")
     if is_own and not recipe.evaluation.online_every:  # which probes every class of the run
         ignored.append("scenario.*")  # these count only by the images and labels that they give the task
         position = next(index for index, part in enumerate(tasks.parts) if stage.classes.start in part.classes)

@@ -24,6 +24,7 @@ from .profiling import profile_lines
 from .report import Figures, Table, add_json_option, one_line, write_json
 from .workload import describe
 
+UNTIMED = {"ewc", "bic", "der", "memo", "foster", "fetril", "er", "derpp", "erace", "agem"}
 BASELINES = ("usual", "tuned", "compiled")
 RIVALS = (*BASELINES, "backbone")
 NO_ROOM = ("out of memory", "ALLOC_FAILED", "unable to find an engine")  # as PyTorch, cuBLAS and cuDNN put it
@@ -150,6 +151,11 @@ class Benchmark:
             raise UserError(
                 "the baselines are stock versions of Onward's own methods and ResNets, so no others can be timed "
                 "beside them. `onward run` shows any recipe's images/s, and keeps them in metrics.parquet."
+            )
+        if untimed := {recipe.method.name for recipe in recipes} & UNTIMED:
+            raise UserError(
+                f"the benchmark has no stock version of {min(untimed)}'s steps. `onward run` shows any recipe's "
+                "images/s, and keeps them in metrics.parquet."
             )
         if self.args.count:
             self.count(recipes)

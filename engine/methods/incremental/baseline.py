@@ -1,13 +1,14 @@
 """What class-incremental methods share: L = beta_cls L_cls + beta_kdl L_kdl + L_other (Murata et al., Eq. 1)."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...errors import UserError
 from ...models.backbones import build_backbone
 from ...models.heads import LinearHead, among, cosines, learning_only
 from ...models.protocol import Encoding
@@ -35,6 +36,8 @@ class Baseline(Method):
     classifies = True
     distills = False
     """Whether the model after the task before is kept as a teacher, for `retention`."""
+    refuses_framework: ClassVar[str | None] = None
+    """Why Murata et al.'s framework cannot wrap it, as what follows "it"."""
     seen: Tensor
     old: Tensor
     class_means: Tensor
@@ -58,7 +61,14 @@ class Baseline(Method):
 
     def make_head(self, width: int, classes: int) -> nn.Module:
         """The module from features (n, width) to outputs (n, classes)."""
-        return LinearHead(width, classes)
+        return self.linear_head(width, classes)
+
+    def linear_head(self, width: int, classes: int) -> LinearHead:
+        return LinearHead(width, classes, as_pycil=self.recipe.model.head_init == "pycil")
+
+    def require_exemplars(self, why: str) -> None:
+        if not self.exemplars.enabled:
+            raise UserError(f"{why}: set memory.per_class or memory.total above 0")
 
     def classification(self, student: Pass, labels: Tensor) -> Tensor:
         """L_cls, a scalar. `labels` is (n,)."""

@@ -36,6 +36,11 @@ class MurataFramework(Wrapper):
 
     def __init__(self, method: Baseline, options: Framework) -> None:
         super().__init__()
+        if method.refuses_framework:
+            raise UserError(
+                f"the framework cannot wrap {method.options.name}, because it {method.refuses_framework}: set "
+                "framework=null"
+            )
         self.options = options
         width = options.projector_width or 32 * method.recipe.model.width
         self.simsiam = SimSiamBranch(method.backbone.feature_width, width) if options.alpha < 1 else None

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from ...errors import UserError
 from ...models.heads import LinearHead
 from ...recipe import MethodOptions, Recipe
 from ..base import Scorer
@@ -27,8 +26,7 @@ class ICaRL(Baseline):
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)
-        if not self.exemplars.enabled:
-            raise UserError("iCaRL classifies by its exemplars: set memory.per_class or memory.total above 0")
+        self.require_exemplars("iCaRL classifies by its exemplars")
         self.register_buffer("class_means", self.class_means)  # saved with the model, which predicts by them
 
     def make_head(self, width: int, classes: int) -> nn.Module:

@@ -13,11 +13,11 @@ from ..task import Task
 PATIENCE = 1000  # rounds in a row that find no new image
 
 
-def herd(features: np.ndarray, count: int) -> np.ndarray:
+def herd(features: np.ndarray, count: int, patience: int = PATIENCE) -> np.ndarray:
     """The rows whose running mean best follows the mean of all, most important first.
 
     As in iCaRL's code, a round may pick an earlier image again. Some images would never get their turn, so once the
-    rounds stop finding new ones, earlier picks leave the candidates.
+    rounds stop finding new ones, earlier picks leave the candidates. With no patience they leave at once.
     """
     unit = F.normalize(torch.from_numpy(features).double(), dim=1)
     mu = unit.mean(0)
@@ -26,10 +26,10 @@ def herd(features: np.ndarray, count: int) -> np.ndarray:
     repeats = 0
     while len(picks) < min(count, len(unit)):
         scores = unit @ w
-        if repeats >= PATIENCE:
+        if repeats >= patience:
             scores[list(picks)] = -torch.inf
         pick = int(scores.argmax())
-        if repeats < PATIENCE:
+        if repeats < patience:
             repeats = repeats + 1 if pick in picks else 0
         picks[pick] = None
         w += mu - unit[pick]
@@ -61,17 +61,18 @@ class Exemplars(nn.Module):
     def quota(self, label: int, seen: int) -> int:
         if self.options.total is None:
             return self.options.per_class or 0
-        return self.options.total // seen + (label < self.options.total % seen)
+        return self.options.total // seen + (not self.options.round_down and label < self.options.total % seen)
 
     def update(self, task: Task) -> None:
         """Choose exemplars of the task's classes; under a fixed total, older classes give up their last picks."""
         if not self.enabled:
             return
         seen = task.classes.stop
-        if self.options.selection == "herding":
+        if self.options.selection != "random":
+            patience = PATIENCE if self.options.selection == "herding" else 0
             features = task.features(task.samples, self.view).cpu().numpy()
             for label in task.classes:
-                picks = herd(features[task.labels[task.samples] == label], self.quota(label, seen))
+                picks = herd(features[task.labels[task.samples] == label], self.quota(label, seen), patience)
                 self.of_class[label] = task.samples_of(label)[picks]
         else:
             for label in task.classes:

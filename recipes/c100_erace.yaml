@@ -1,0 +1,2 @@
+extends: parts/c100_mammoth.yaml
+method: {name: erace}

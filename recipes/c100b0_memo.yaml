@@ -1,0 +1,2 @@
+extends: c100b0_der
+method: {name: memo}

@@ -1,0 +1,2 @@
+extends: parts/c100_pycil.yaml
+method: {name: wa}

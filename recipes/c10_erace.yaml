@@ -1,0 +1,2 @@
+extends: parts/c10_mammoth.yaml
+method: {name: erace}
