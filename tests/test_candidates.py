@@ -16,8 +16,8 @@ from onward.runtime.progress import log
 from onward.tools.cli import main
 from onward.workflows import trials
 
-CPU = torch.device("cpu")
-SMALL = trials.Setting(CPU, torch.float32, Model(gates="two_stream", width=4), 4, 8, "aot_eager", timed_steps=1)
+CPU = candidates.Card(torch.device("cpu"), torch.float32)
+SMALL = trials.Setting(*CPU, Model(gates="two_stream", width=4), 4, 8, "aot_eager", timed_steps=1)
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +56,9 @@ def test_a_crash_or_a_hang_is_a_verdict_that_is_reported_once(monkeypatch, code,
     assert accepted_on(CPU) == []
 
 
-def test_a_verdict_holds_for_its_versions_alone(monkeypatch):
+def test_a_verdict_holds_for_its_versions_and_precision_alone(monkeypatch):
     store_verdict("fused_norm", CPU, Verdict(True, "faster"))
-    assert accepted_on(CPU) == ["fused_norm"]
+    assert accepted_on(CPU) == ["fused_norm"] and accepted_on(CPU._replace(dtype=torch.float16)) == []
     monkeypatch.setattr(torch, "__version__", "0.1")
     assert accepted_on(CPU) == []
 

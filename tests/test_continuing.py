@@ -17,6 +17,9 @@ from onward.data.scenario import class_order
 from onward.errors import UserError
 from onward.loading.recipes import load_recipe
 from onward.models.backbones import build_backbone
+from onward.storage.summary import read_analyses
+from onward.tools.report.groups import facts
+from onward.tools.report.runs import read_runs
 from onward.training.step import Step
 from onward.workflows.evaluate import evaluate
 
@@ -110,9 +113,12 @@ def test_what_is_missing_or_leaks_is_refused(train, tmp_path, months):
     refused("also this run's `out`", {"out": tmp_path / "begun"})
     refused("not a run folder", {"continue_from": root})
     exemplar = root / training_files(tmp_path / "begun", tmp_path / "may", keep=True)[0]
-    exemplar.rename(root / "val/class01/moved.png")
-    refused("it trained on 1 of this data's test images")
-    (root / "val/class01/moved.png").unlink()
+    for number in range(3):
+        (root / f"train/class03/{number}.png").rename(root / f"val/class03/moved{number}.png")
+    refused("was trained on 3 of these 43 test images")
+    for number in range(3):
+        (root / f"val/class03/moved{number}.png").rename(root / f"train/class03/{number}.png")
+    exemplar.unlink()
     refused("1 of the images that the method remembers")
     (root / "val/class03/0.png").unlink()
     refused("1 of its test images")
@@ -126,6 +132,29 @@ def test_a_continued_run_is_evaluated_in_its_own_order(train, tmp_path, image_ro
     shutil.rmtree(tmp_path / "begun")
     assert summary["class_names"] == ["class01", "class03", "class00", "class02"]
     assert evaluate(tmp_path / "run")["accuracy_matrix"] == summary["accuracy_matrix"]
+
+
+def test_weights_are_not_scored_on_what_their_run_was_trained_on(train, tmp_path):
+    train("c100_sl", {"scenario.tasks": 1}, "first")
+    with pytest.raises(UserError, match="was trained on 4 of these 4 test images"):
+        train("c100_sl", {"scenario.tasks": 1, "model.weights": tmp_path / "first", "data.validation": 0.2})
+
+
+def test_reports_average_the_seeds_that_went_on_from_one_experiment(train, tmp_path):
+    for name, keys in {"a": {"seed": 0}, "b": {"seed": 1}, "c": {"seed": 2, "train.first_lr": 0.01}}.items():
+        train("c100_finetune", keys | {"scenario.tasks": 1}, name)
+        more = {"seed": keys["seed"], "scenario.tasks": 2, "continue_from": tmp_path / name}
+        train("c100_finetune", more, f"later/{name}")
+    a, b, c = read_runs([str(tmp_path / "later")], [])
+    assert (a.keys, facts(a.data)) == (b.keys, facts(b.data)) and a.keys != c.keys
+
+
+def test_features_that_grow_can_be_probed(train, tmp_path):
+    train(*CASES["growth"])
+    evaluate(tmp_path / "run")
+    assert [[*task["nmc"]] for task in read_analyses(tmp_path / "run/evaluation.json")["tasks"]][1:] == [
+        ["new_means"]
+    ] * 2
 
 
 def backbone_of(name, keys):

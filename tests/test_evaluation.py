@@ -117,8 +117,8 @@ def test_eval_repeats_the_runs_own_figures_and_compares_with_a_run_without_the_f
 def test_eval_probes_only_the_first_model_of_the_run_without_the_first_task(train, tmp_path, monkeypatch):
     train("c100_sl")
     train("c100_sl", {"scenario.skip": 1}, "skipped")
-    loaded, read = [], models.read_weights
-    monkeypatch.setattr(models, "read_weights", lambda path: loaded.append(path) or read(path))
+    loaded, read = [], models.read_model_file
+    monkeypatch.setattr(models, "read_model_file", lambda path: loaded.append(path) or read(path))
     evaluate(tmp_path / "run", without_first=tmp_path / "skipped")
     assert [path.stem for path in loaded if "skipped" in path.parts] == ["01"]
     assert [path.stem for path in loaded if "run" in path.parts] == ["01", "02", "03"]
@@ -167,6 +167,6 @@ def test_eval_needs_no_pretrained_weights(train, tmp_path):
     timm, file = pytest.importorskip("timm"), tmp_path / "pretrained.pt"
     torch.save(timm.create_model("test_resnet").state_dict(), file)
     keys = {"model.backbone": "timm:test_resnet", "model.pretrained": True, "scenario.tasks": 1}
-    summary = train("c100_sl", keys | {"model.arguments.pretrained_cfg_overlay.file": file})
+    summary = train("c100_slmlp", keys | {"model.arguments.pretrained_cfg_overlay.file": file})
     file.unlink()
     assert evaluate(tmp_path / "run")["accuracy"] == summary["accuracy"]

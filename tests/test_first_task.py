@@ -109,7 +109,7 @@ AFFECTING = {
         *({"seed": 1}, {"scenario.base": 3}, {"scenario.order": [1, 3, 0, 2]}, {"scenario.order": [3, 1, 0]}),
         *({"scenario.fraction": 0.5}, {"scenario.label_noise": 0.3}, {"data.image_size": 12}, {"model.width": 8}),
         *({"train.first_lr": 0.2}, {"train.epochs": 2}, {"train.first_task_length": 3}, {"train.precision": "bf16"}),
-        *({"train.compile": True}, {"train.keep_momentum": True}, {"views.strong.flip": 0}, {"method.margin": 0.1}),
+        *({"train.compile": True}, {"train.keep_momentum": True}, {"views.strong.flip": 0}, {"method.loss": "printed"}),
         *({"method.proxies": 2}, {"method.view": "strong"}, {"framework.alpha": 0.5}, {"framework": None}),
     ],
     "c100_il": [{"method.name": "bsce"}, {"method.name": "icarl"}, {"method.view": "strong"}],
@@ -131,7 +131,8 @@ def test_data_counts_by_its_content_and_only_the_first_tasks(image_root, tmp_pat
     same, other = (str(tiny.write_images(tmp_path / str(seed), seed=seed)) for seed in (0, 1))
 
     def of(root):
-        return identity(*planned("c100_barlow", {}, root))
+        recipe = load_recipe("c100_barlow", tiny.overrides("c100_barlow", root, "unused"))
+        return identity(recipe, plan_tasks(recipe, open_datasets(recipe)))
 
     assert of(image_root) == of(same) != of(other)
     assert of([same, other]) == of([same, "digits"]) != of([other, same])

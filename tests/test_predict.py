@@ -14,7 +14,7 @@ from test_export import documented
 
 import onward
 import tiny
-from onward.data import convert
+from onward.data import Encoding, convert
 from onward.errors import UserError
 from onward.tools.cli import main
 from onward.workflows import export as exporting
@@ -135,7 +135,7 @@ def test_files_are_prepared_as_the_runs_shards_were(tmp_path, monkeypatch):
     pytest.importorskip("ffcv")
     monkeypatch.setattr(exporting, "find_spec", lambda _: None)
     root = tiny.write_images(tmp_path / "set", classes=4, test=1) / "train"
-    shards = convert(root, tmp_path / "shards", max_side=19, lossless_side=17, jpeg_quality=10)
+    shards = convert(root, tmp_path / "shards", encoding=Encoding(max_side=19, lossless_side=17, jpeg_quality=10))
     keys = KEYS | {"scenario.tasks": 1, "scenario.order": "natural", "scenario.increment": 4}
     last = launching.train("c100_finetune", tmp_path / "shards", tmp_path / "run", keys)["last"]
     for data in root, tmp_path / "shards":

@@ -13,7 +13,7 @@ from onward.tools.cli import main
 from onward.training.step import Step
 
 optuna = pytest.importorskip("optuna")  # a GPU machine that only checks itself may lack it
-from onward.workflows.tune import Tuner, pseudo_sequence, published_space, with_validation_split  # noqa: E402
+from onward.workflows.tune import Tuner, pseudo_sequence, published_space  # noqa: E402
 
 SMALL = {"scenario.base": 5, "scenario.tasks": None}
 
@@ -35,9 +35,11 @@ def test_pseudo_sequence_is_the_base_classes_as_30_10_10():
     assert scenario["order"][:3] == [68, 56, 78]
 
 
-def test_hold_out_partitions_the_training_split(image_root):
+def test_hold_out_partitions_the_training_split(image_root, tmp_path):
     dataset = open_dataset(str(image_root), None)
-    cut = with_validation_split(dataset, seed=0)
+    cut = Tuner(
+        load_recipe("c100_ucir", tiny.overrides("c100_ucir", image_root, "run", {"scenario.base": 4})), tmp_path
+    ).dataset
     assert sorted([*cut.train.keys, *cut.test.keys]) == sorted(dataset.train.keys)
     assert np.bincount(cut.test.labels).tolist() == [1] * 12
 

@@ -4,9 +4,10 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 
 from ..data.protocols import CLASS_LISTS
-from ..data.shards.layout import INDEX, ShardEncoding
+from ..data.shards.layout import INDEX, Encoding
 
 
 def parser() -> argparse.ArgumentParser:
@@ -20,9 +21,9 @@ def parser() -> argparse.ArgumentParser:
     add("--test-split", metavar="NAME", help="which of the source's splits to test on (default: val, or else test)")
     add("--allow-test-copies", action="store_true", help="accept many test images that are copies of training images")
     for option, default, purpose in (
-        ("--max-side", ShardEncoding.max_side, "shrink an image whose longer side is over N pixels"),
-        ("--jpeg-quality", ShardEncoding.jpeg_quality, "quality of large images, from 1 to 100"),
-        ("--lossless-side", ShardEncoding.lossless_side, "store an image of up to N x N pixels without JPEG"),
+        ("--max-side", Encoding.max_side, "shrink an image whose longer side is over N pixels"),
+        ("--jpeg-quality", Encoding.jpeg_quality, "quality of large images, from 1 to 100"),
+        ("--lossless-side", Encoding.lossless_side, "store an image of up to N x N pixels without JPEG"),
     ):
         add(option, type=int, default=default, metavar="N", help=f"{purpose} (default: {default})")
     add("--skip-bad", action="store_true", help="leave out unreadable images, and record them in the index")
@@ -37,7 +38,9 @@ def main(argv: Sequence[str]) -> None:
     try:
         from ..data import convert  # loads torch, which --help should not wait for
 
-        shards = convert(**vars(args))
+        options = dict(vars(args))
+        encoding = Encoding(**{field.name: options.pop(field.name) for field in fields(Encoding)})
+        shards = convert(encoding=encoding, **options)
     except KeyboardInterrupt:
         print(
             f"onward: interrupted, with nothing half-written in {args.out}. Run it again to convert.", file=sys.stderr

@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from .dataset import Dataset, Split
     from .holding import Images, hold
     from .opening import open_dataset
+    from .shards.layout import Encoding
 
-__all__ = ["Dataset", "Images", "Split", "convert", "hold", "open_dataset"]
+__all__ = ["Dataset", "Encoding", "Images", "Split", "convert", "hold", "open_dataset"]
 
 _MODULES = {
     "Dataset": "dataset",
+    "Encoding": "shards.layout",
     "Images": "holding",
     "Split": "dataset",
     "convert": "conversion",

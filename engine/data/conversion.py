@@ -10,7 +10,7 @@ from ..errors import UserError
 from .dataset import Dataset, Listing, Reading
 from .decoding import SourceSplit
 from .opening import names_shards, open_dataset, open_listing, unreadable_as_user_error
-from .shards.layout import FILES, INDEX, MANIFEST, ShardEncoding, read_index, read_manifest
+from .shards.layout import FILES, INDEX, MANIFEST, Encoding, read_index, read_manifest
 from .shards.publishing import publish, staging
 from .sources.indexable import Indexable, list_indexable
 from .sources.recognising import list_source
@@ -30,9 +30,7 @@ def convert(
     bit_depth: int | None = None,
     test_split: str | None = None,
     allow_test_copies: bool = False,
-    max_side: int = ShardEncoding.max_side,
-    jpeg_quality: int = ShardEncoding.jpeg_quality,
-    lossless_side: int = ShardEncoding.lossless_side,
+    encoding: Encoding = Encoding(),  # noqa: B008 (it is frozen)
     skip_bad: bool = False,
     overwrite: bool = False,
 ) -> Dataset:
@@ -44,7 +42,6 @@ def convert(
     The other keywords are the options of `onward convert`.
     """
     reading = Reading(class_level, bit_depth, test_split, allow_test_copies)
-    encoding = ShardEncoding(max_side, jpeg_quality, lossless_side)
     out = local_path(out).resolve()
     try:
         check_destination(out)
@@ -96,7 +93,7 @@ def check_destination(out: Path) -> bool:
     return bool(names)
 
 
-def require_same_request(out: Path, existing: dict[str, Any], dataset: Dataset, encoding: ShardEncoding) -> None:
+def require_same_request(out: Path, existing: dict[str, Any], dataset: Dataset, encoding: Encoding) -> None:
     if existing["class_names"] != dataset.class_names:
         raise holds_other_shards(out, "they have other classes")
     if existing["encoding"] != asdict(encoding):

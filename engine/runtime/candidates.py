@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 
@@ -24,6 +24,13 @@ class InUse:
     merged_launches = False  # small kernels that do not depend on each other share a launch
 
 
+class Card(NamedTuple):
+    """A device, and the precision that it computes in."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class Verdict:
     accepted: bool
@@ -37,24 +44,24 @@ def use(candidates: Collection[str]) -> None:
         torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
 
 
-def verdict_path(name: str, device: torch.device) -> Path:
+def verdict_path(name: str, card: Card) -> Path:
     """Another card, or another version of anything that makes its kernels, needs a trial of its own."""
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    setting = json.dumps([card, torch.__version__, version("triton"), version("onward")])
+    model = torch.cuda.get_device_name(card.device) if card.device.type == "cuda" else card.device.type
+    setting = json.dumps([model, str(card.dtype), torch.__version__, version("triton"), version("onward")])
     return cache_folder() / "candidates" / f"{name}-{hashlib.sha256(setting.encode()).hexdigest()[:12]}.json"
 
 
-def stored_verdict(name: str, device: torch.device) -> Verdict | None:
+def stored_verdict(name: str, card: Card) -> Verdict | None:
     try:
-        return Verdict(**json.loads(verdict_path(name, device).read_bytes()))
+        return Verdict(**json.loads(verdict_path(name, card).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
 
 
-def store_verdict(name: str, device: torch.device, verdict: Verdict) -> None:
-    with replacing(verdict_path(name, device)) as file:
+def store_verdict(name: str, card: Card, verdict: Verdict) -> None:
+    with replacing(verdict_path(name, card)) as file:
         file.write(json.dumps(asdict(verdict)).encode())
 
 
-def accepted_on(device: torch.device) -> list[str]:
-    return [name for name in CANDIDATES if (verdict := stored_verdict(name, device)) and verdict.accepted]
+def accepted_on(card: Card) -> list[str]:
+    return [name for name in CANDIDATES if (verdict := stored_verdict(name, card)) and verdict.accepted]

@@ -58,6 +58,7 @@ class Hardware:
             torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
         if self.compiler:  # a network that grows has a graph for each task
             torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MOST_GRAPHS
+        self.card = candidates.Card(self.device, self.dtype)
         self.tries_candidates = train.candidates == "auto" and on_gpu and self.compiler == "inductor"
         self.candidates: list[str] = [] if train.candidates == "auto" or not self.compiler else [*train.candidates]
         self.take_candidates()
@@ -67,7 +68,7 @@ class Hardware:
     def take_candidates(self) -> None:
         """All ranks must compile the same graph, so they take only what every card has accepted."""
         if self.tries_candidates:
-            first, *others = ranks.from_each(candidates.accepted_on(self.device))
+            first, *others = ranks.from_each(candidates.accepted_on(self.card))
             self.candidates = [name for name in first if all(name in accepted for accepted in others)]
         candidates.use(self.candidates)
 

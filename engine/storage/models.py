@@ -137,14 +137,14 @@ def load_method(
 ) -> Method:
     """As it was after the task with this index, but for what only training needs."""
     path = folder.model_path(index)
-    weights, metadata = read_weights(path)
+    weights, metadata = read_model_file(path)
     if not metadata:
         return released_method(folder, path, recipe, weights, features_only)
     layout = read_if_whole(path.with_suffix(".pt"))
     if layout is None:
         raise UserError(f"{path.with_suffix('.pt')} is damaged, and the saved model needs it")
     files = {
-        task: read_weights(folder.model_path(task))[0] for task in {t for t, _ in layout["homes"].values()} - {index}
+        task: read_model_file(folder.model_path(task))[0] for task in {t for t, _ in layout["homes"].values()} - {index}
     }
     state, snapshot = (
         MethodState(build_method(recipe, Plan(**layout["snapshot"]["plan"])).to(device)),
@@ -198,7 +198,7 @@ def misfit(path: Path, where: str) -> UserError:
     return UserError(f"{path} does not fit its recipe ({where}): restore the recipe and code that trained it")
 
 
-def read_weights(path: Path) -> tuple[dict[str, Tensor], dict[str, str] | None]:
+def read_model_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str] | None]:
     try:
         with safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118

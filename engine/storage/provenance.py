@@ -17,6 +17,7 @@ class Data(TypedDict, total=False):
     weights: str | None  # the digest of the weights that the run started from
     scored_on: str  # "test", or "validation" for images that were held out of training
     test_split: dict[str, Any]  # its `name`, or that Onward has `made` it
+    parent: str  # of the experiment that those weights came from, whatever its seed
     kind: str
     encoding: dict[str, int] | None  # how shards have resized and compressed the images
     bit_depth: int  # of 16-bit images, if there are any

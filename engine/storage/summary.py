@@ -24,7 +24,7 @@ class Spectrum(TypedDict):
 
 
 class NearestMean(TypedDict):
-    old_means: FiniteFloat
+    old_means: NotRequired[FiniteFloat]  # unless the features have grown since
     new_means: NotRequired[FiniteFloat]
 
 

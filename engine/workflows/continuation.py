@@ -26,15 +26,23 @@ from ..loading.differences import differing_keys
 from ..loading.marks import later_keys
 from ..recipe import Recipe
 from ..runtime.files import replacing
-from ..storage.checkpoint import RunState, read_if_whole, write_whole
-from ..storage.models import load_method, read_weights, saved_names
+from ..storage.checkpoint import RunState, write_whole
+from ..storage.final_state import FILE, learned_hashes, read_final_state
+from ..storage.models import load_method, read_model_file, saved_names
 from ..storage.run_folder import RunFolder, for_saved_models
 from ..storage.summary import Summary
 from .experiment import Experiment
 
-FILE = "state.pt"
 MAY_CHANGE = (
-    *("continue_from", "data.classes", "data.class_level", "data.allow_test_copies", "train.*", "evaluation.*"),
+    *(
+        "continue_from",
+        "data.classes",
+        "data.class_level",
+        "data.bit_depth",
+        "data.allow_test_copies",
+        "train.*",
+        "evaluation.*",
+    ),
     *("scenario.tasks", "scenario.increment", "scenario.order", "views.probe.*"),
 )
 ABSENT = -1
@@ -42,6 +50,12 @@ ABSENT = -1
 
 def begun_by(summary: Summary) -> Begun:
     return Begun(summary["class_names"], [task["classes"] for task in summary["tasks"]])
+
+
+def parent_of(recipe: Recipe) -> RunFolder | None:
+    """The run whose weights this one starts from."""
+    folder = RunFolder(source) if (source := recipe.continue_from or recipe.model.weights) else None
+    return folder if folder and (folder.path / "summary.json").is_file() else None
 
 
 def save_final_state(folder: RunFolder, experiment: Experiment) -> None:
@@ -52,6 +66,9 @@ def save_final_state(folder: RunFolder, experiment: Experiment) -> None:
     state = replace(experiment.state, task=len(tasks.stages), start=start, phases=[], kept_for_evaluation={})
     train, test = tasks.parts[0].train, tasks.parts[0].test
     images = {"train": hashed(train), "test": hashed(test), "taught": torch.from_numpy(tasks.stages[0].source.labels)}
+    learned = [stage.source.split.hashes(stage.samples) for stage in tasks.stages]
+    learned += [learned_hashes(parent)] if (parent := parent_of(experiment.recipe)) else []
+    images["learned"] = torch.from_numpy(np.unique(np.concatenate(learned)).view(np.int64))
     write_whole(folder.path / FILE, {"format": 2, "state": state.content(), "in_model": in_model, **images})
     split, remembered = tasks.stages[-1].source.split, np.unique(experiment.method.remembered()).astype(np.int64)
     if len(remembered) and isinstance(split, StoredSplit):  # so that the user knows which images to keep
@@ -72,8 +89,7 @@ class Continuation:
         self.summary = self.folder.summary()
         self.refuse_other_recipes()
         self.begun = begun_by(self.summary)
-        path = self.folder.path / FILE
-        if not path.exists() or not (content := read_if_whole(path)):
+        if not (content := read_final_state(self.folder)):
             self.refuse(
                 f"its {FILE} is missing or damaged, and Onward 0.1 wrote none",
                 "start from its backbone with model.weights",
@@ -113,6 +129,9 @@ class Continuation:
             # A k-NN probe needs the old classes' training images, and a classifier only its exemplars.
             optional = self.begun.class_names if method_class(recipe.method.name).classifies else ()
             (dataset,) = open_datasets(recipe, optional)
+            depth = self.summary["provenance"]["data"].get("bit_depth")
+            if depth and dataset.provenance.get("bit_depth", depth) != depth:
+                self.refuse(f"its 16-bit images were scaled as {depth} bits", f"set data.bit_depth={depth}")
             tasks = plan_tasks(recipe, [self.renumbered(dataset)], self.begun)
             tasks.stages[0].source.labels[self.present] = self.content["taught"].numpy()[self.present]
         if len(tasks.stages) <= done:
@@ -125,9 +144,6 @@ class Continuation:
         self.test_numbers = found_again(labels[test[:, 0]], test[:, 1], dataset, "test")
         if lost := np.count_nonzero((self.test_numbers == ABSENT) & (test[:, 0] != UNUSED)):
             self.refuse(f"{lost:,} of its test images are not among this data's", "keep its test split whole")
-        tested = dataset.test.hashes(np.arange(len(dataset.test))).view(np.int64)
-        if leaked := np.isin(np.setdiff1d(tested, test[:, 1]), train[train[:, 0] != UNUSED, 1]).sum():
-            self.refuse(f"it trained on {leaked:,} of this data's test images", "take those out of the test split")
         numbers = found_again(labels[train[:, 0]], train[:, 1], dataset, "train")
         self.present = np.flatnonzero(numbers != ABSENT)
         others = np.setdiff1d(np.arange(len(dataset.train)), numbers)
@@ -142,7 +158,7 @@ class Continuation:
 
     def take_over(self, folder: RunFolder, experiment: Experiment) -> RunState:
         """The state to go on from. The earlier tasks' models and predictions are copied into `folder`."""
-        state, weights = RunState.of(self.content["state"]), read_weights(self.folder.last_model)[0]
+        state, weights = RunState.of(self.content["state"]), read_model_file(self.folder.last_model)[0]
         assert state.start
         state.start.tensors |= {path: weights[name] for path, name in self.content["in_model"].items()}
         if isinstance(evaluator := experiment.evaluator, RepresentationEvaluator):  # whose probes span all classes

@@ -22,6 +22,7 @@ from ..runtime.busy_cores import sharing_busy_cores
 from ..runtime.files import require_writable, typed_path
 from ..runtime.progress import log, progress_bar, show_messages
 from ..storage.evaluations import add_evaluation
+from ..storage.final_state import learned_hashes, refuse_learned
 from .scoring import Scoring, best_first
 
 UNKNOWN = -1
@@ -50,6 +51,8 @@ def evaluate_on(
     splits = [split.take(np.flatnonzero(known[split.labels] != UNKNOWN)) for split in offered]
     if not (splits := [split for split in splits if len(split)]):
         raise UserError(f"{data} has no test images of the run's classes that it has not trained on: give other data")
+    for split in splits:
+        refuse_learned(scoring.folder, split, np.arange(len(split)), "")
     labels = np.concatenate([known[split.labels] for split in splits])
     with sharing_busy_cores():
         found = accuracies(scoring, splits, labels, reading.bit_depth)
@@ -99,13 +102,13 @@ def match_classes(theirs: Sequence[str], ours: Sequence[str], data: str | Path) 
 def unseen(listing: Listing, scoring: Scoring, data: str | Path) -> list[StoredSplit]:
     """Data without a test split of its own may well be, or hold, what the run was trained on."""
     splits = [split for split in (listing.train, listing.test) if split]
-    if any(is_built_in(root) and root != str(data) for root in scoring.recipe.data.roots):  # no download for this
-        return splits
-    try:
-        trained = np.concatenate([*training_hashes(scoring)])
-    except UserError as error:
-        log.warning("Not checked for copies of the run's training images, which cannot be opened: %s", error)
-        return splits
+    trained = learned_hashes(scoring.folder)
+    if not any(is_built_in(root) and root != str(data) for root in scoring.recipe.data.roots):  # no download for this
+        try:
+            trained = np.concatenate([trained, *training_hashes(scoring)])
+        except UserError as error:
+            if not len(trained):
+                log.warning("Not checked for copies of the run's training images, which cannot be opened: %s", error)
     fresh = [split.take(np.flatnonzero(~np.isin(split.all_hashes(), trained))) for split in splits]
     if copies := sum(map(len, splits)) - sum(map(len, fresh)):
         log.info("Leaving out %s image(s) of the run's training split.", f"{copies:,}")

@@ -14,7 +14,7 @@ from ..data.decoding import BadImage, SourceSplit
 from ..data.depth import needed_bits
 from ..data.parallel import map_on_cores
 from ..data.pixels import FULL_DEPTH
-from ..data.shards.layout import ShardEncoding
+from ..data.shards.layout import Encoding
 from ..errors import UserError
 from ..evaluation.features import PIXELS_PER_BATCH
 from ..kernels.augment import draw, render
@@ -47,7 +47,7 @@ class Scoring:
     def decoded(self, split: SourceSplit, bit_depth: int | None = None) -> Iterator[np.ndarray | BadImage]:
         """Each image as (height, width, 3). If the run read shards, as it would have come out of them."""
         encoding = common_to_all(self.trained_on, "encoding")
-        prepared = through_shards(ShardEncoding(**encoding)) if encoding else np.array
+        prepared = through_shards(Encoding(**encoding)) if encoding else np.array
 
         def pixels(key: int) -> np.ndarray | BadImage:
             image = split.source.load(key)
@@ -83,7 +83,7 @@ class Scoring:
         return scores[:, : len(self.class_names)].cpu().numpy()
 
 
-def through_shards(encoding: ShardEncoding) -> Callable[[Image.Image], np.ndarray]:
+def through_shards(encoding: Encoding) -> Callable[[Image.Image], np.ndarray]:
     """From an image to the pixels that a run reads once it has been converted."""
     from ..data.shards.writing import encode  # late, as it needs the [ffcv] extra
 

@@ -22,7 +22,7 @@ from ..errors import UserError
 from ..methods.incremental.gates import GatedResNet
 from ..recipe import Model
 from ..runtime import candidates
-from ..runtime.candidates import CANDIDATES, Verdict, store_verdict, stored_verdict, verdict_path
+from ..runtime.candidates import CANDIDATES, Card, Verdict, store_verdict, stored_verdict, verdict_path
 from ..runtime.hardware import DTYPES, Hardware
 from ..runtime.progress import log
 from ..training.cuda_graph import WARM_UP_STEPS, Graphed
@@ -51,21 +51,22 @@ def try_candidates(hardware: Hardware) -> None:
         arguments = [str(hardware.device), hardware.precision]
         for name in CANDIDATES:
             command = [sys.executable, "-m", __name__, name, *arguments]
-            ranks.on_first(partial(hold_trial, name, hardware.device, command))
+            ranks.on_first(partial(hold_trial, name, hardware.card, command))
         hardware.take_candidates()
 
 
-def hold_trial(name: str, device: torch.device, command: Sequence[str], limit_s: float = LIMIT_S) -> None:
+def hold_trial(name: str, card: Card, command: Sequence[str], limit_s: float = LIMIT_S) -> None:
     """`command` stores the verdict. If it fails to, the candidate has failed."""
-    path = verdict_path(name, device)
+    path = verdict_path(name, card)
     try:
         with FileLock(path.with_suffix(".lock")):
-            if stored_verdict(name, device):
+            if stored_verdict(name, card):
                 return
             log.info("Trying the faster path %s on this GPU. This is done once, and takes a few minutes.", name)
             failure = failure_of(command, limit_s)
-            verdict = stored_verdict(name, device) or Verdict(False, failure)
-            store_verdict(name, device, verdict)
+            verdict = stored_verdict(name, card) or Verdict(False, failure)
+            if "out of memory" not in verdict.reason:  # which says more about the card's other users
+                store_verdict(name, card, verdict)
     except (OSError, UserError) as error:
         verdict = Verdict(False, f"its verdict could not be kept ({error})")
     if verdict.accepted:
@@ -92,7 +93,7 @@ def judged(name: str, setting: Setting) -> Verdict:
     )
     exact, _ = outcome(copy.deepcopy(network), images.float(), setting, compiled=False)
     errors, seconds = [], []
-    proven = [other for other in candidates.accepted_on(setting.device) if other != name]
+    proven = [other for other in candidates.accepted_on(Card(setting.device, setting.dtype)) if other != name]
     for used in proven, [*proven, name]:
         torch.compiler.reset()
         candidates.use(used)
@@ -146,7 +147,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     with torch.cuda.device(args.device):
         verdict = judged(args.name, Setting(args.device, DTYPES[args.precision]))
-    store_verdict(args.name, args.device, verdict)
+    store_verdict(args.name, Card(args.device, DTYPES[args.precision]), verdict)
     print(verdict)
 
 

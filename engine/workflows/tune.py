@@ -2,19 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import optuna
 from filelock import FileLock
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from ..data import Dataset
+from ..data.holdout import with_validation
 from ..data.scenario import class_order, cut_classes, open_datasets, plan_tasks
 from ..errors import Diverged, UserError
 from ..evaluation.evaluator import curves
@@ -39,20 +37,6 @@ def published_space(recipe: Recipe) -> Space:
     """What the keys declare, which for Onward's is Tables 2 and 4. The paper fixes the later tasks' rate on CIFAR."""
     marked = {key: mark.values for key, mark in marked_keys(recipe) if isinstance(mark, Search)}
     return {**marked, **(LATER_LR_SPACE if recipe.data.image_size > 32 else {})}
-
-
-def with_validation_split(dataset: Dataset, seed: int) -> Dataset:
-    """The training split cut in two, class by class. The test split is dropped unread."""
-    generator, labels = np.random.default_rng(seed), dataset.train.labels
-    held = np.zeros(len(labels), bool)
-    for label, name in enumerate(dataset.class_names):
-        samples = generator.permutation(np.flatnonzero(labels == label))
-        if len(samples) < 2:
-            raise UserError(f"the class '{name}' has one training image, so none can be held out for tuning")
-        held[samples[: max(1, round(HELD_OUT * len(samples)))]] = True
-    return replace(
-        dataset, train=dataset.train.take(np.flatnonzero(~held)), test=dataset.train.take(np.flatnonzero(held))
-    )
 
 
 def pseudo_sequence(recipe: Recipe, names: Sequence[str]) -> dict[str, Any]:
@@ -80,7 +64,7 @@ class Tuner:
         dataset, *others = open_datasets(recipe)
         if others:
             raise UserError("tuning needs a single data.root")
-        self.dataset = with_validation_split(dataset, recipe.seed)
+        self.dataset = with_validation(dataset, HELD_OUT, recipe.seed)  # which drops the test split unread
         self.whole_sequence = method_class(recipe.method.name).tuned_on_whole_sequence
         self.scenario = {} if self.whole_sequence else pseudo_sequence(recipe, dataset.class_names)
         self.study = self.open_study()
@@ -107,8 +91,6 @@ class Tuner:
         differences = [
             *differing_keys(*(one.model_dump(mode="json") for one in (validate(theirs["recipe"]), self.recipe)))
         ]
-        if theirs["data"] == self.dataset.provenance.get("fingerprint_v1"):  # a study of release 0.1
-            ours["data"] = theirs["data"]
         if differences := differences + [f"its {key} differs" for key in ours if theirs[key] != ours[key]]:
             raise UserError(f"{self.folder} holds another study ({'; '.join(differences)}): choose another --study")
         return study

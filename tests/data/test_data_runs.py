@@ -12,7 +12,7 @@ from data_helpers import photo, save
 from safetensors.torch import load_file
 
 import onward
-from onward.data import convert, open_dataset
+from onward.data import Encoding, convert, open_dataset
 from onward.errors import UserError
 from onward.training import feed
 
@@ -66,7 +66,7 @@ def assert_same_run(first, second):
 
 
 def test_streamed_and_resident_runs_are_identical(photos, tmp_path, run):
-    convert(photos, shards := tmp_path / "shards", max_side=60, lossless_side=42)
+    convert(photos, shards := tmp_path / "shards", encoding=Encoding(max_side=60, lossless_side=42))
     resident, streamed = run("resident", shards), run("streamed", shards, "data.budget_gb=0")
     assert "Streaming" not in resident[2]
     assert "Keeping" not in streamed[2]

@@ -26,7 +26,7 @@ from data_helpers import (
 )
 from filelock import FileLock
 
-from onward.data import convert, open_dataset, parallel
+from onward.data import Encoding, convert, open_dataset, parallel
 from onward.data.shards import publishing
 from onward.errors import UserError
 
@@ -74,7 +74,9 @@ numpy.savez(sys.argv[1] + "/batch.npz", images=images, labels=labels)
 
 def test_images_that_fill_several_pages(tmp_path):
     items = [(picture(n, (400, 399 - n)), 0) for n in range(10)]
-    found = images_of(convert(items, tmp_path / "shards", test=[(picture(99), 0)], lossless_side=400).train)
+    found = images_of(
+        convert(items, tmp_path / "shards", test=[(picture(99), 0)], encoding=Encoding(lossless_side=400)).train
+    )
     assert [image.tobytes() for image in found] == [array.tobytes() for array, _ in items]
 
 
@@ -233,7 +235,7 @@ main(sys.argv[1:])
 def test_a_kill_leaves_no_shards_and_no_workers(folder, tmp_path):
     script = """
 import pathlib, sys, time, numpy
-from onward.data import convert, parallel
+from onward.data import Encoding, convert, parallel
 parallel.cores = lambda: 2
 root = pathlib.Path(sys.argv[1])
 class Slow:
@@ -280,7 +282,7 @@ def test_a_worker_that_dies_is_an_error_and_not_a_hang(tmp_path):
 def test_ctrl_c_gives_one_message_and_leaves_nothing(folder, tmp_path):
     script = """
 import os, pathlib, signal, sys, time
-from onward.data import parallel
+from onward.data import Encoding, parallel
 from onward.data.shards import writing
 from onward.tools.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one

@@ -20,7 +20,7 @@ LEDGER = ".onward-report"  # the names and digests of what was written, so that 
 PLOTS = "plots"
 
 
-def digest(content: bytes) -> bytes:
+def checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
 
 
@@ -34,7 +34,7 @@ def write_report(folder: Path, table: Table) -> Path:
     contents[PAGE] = as_html(table, panels, problems).encode()
     contents |= {f"{PLOTS}/{name}": pdf for name, pdf in pdf_plots(panels).items()}
     earlier = earlier_report(folder, contents)
-    ledger = b"".join(b"%s  %s\n" % (digest(content), name.encode()) for name, content in contents.items())
+    ledger = b"".join(b"%s  %s\n" % (checksum(content), name.encode()) for name, content in contents.items())
     replace_together(folder, {LEDGER: ledger, **contents}, earlier)
     return folder / PAGE
 
@@ -46,10 +46,10 @@ def earlier_report(folder: Path, wanted: Iterable[str]) -> list[str]:
     with reading(folder):
         known = (folder / LEDGER).read_bytes().split() if (folder / LEDGER).exists() else []
         present = [folder / name for name in wanted if (folder / name).exists()]
-        ours = [path for path in present if path.is_file() and digest(path.read_bytes()) in known]
+        ours = [path for path in present if path.is_file() and checksum(path.read_bytes()) in known]
         # A plot that the user has renamed is theirs.
         plots = [path for path in folder.glob(f"{PLOTS}/*.pdf") if f"{PLOTS}/{path.name}".encode() in known]
-        ours += [path for path in plots if path.is_file() and digest(path.read_bytes()) in known]
+        ours += [path for path in plots if path.is_file() and checksum(path.read_bytes()) in known]
     for path in present:
         if path not in ours:
             raise UserError(

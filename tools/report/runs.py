@@ -51,7 +51,7 @@ class Run:
             "nme_aia": summary.get("nme", {}).get("aia"),
             "nme_last": summary.get("nme", {}).get("last"),
             "best_knn_last": summary.get("best_knn", {}).get("last"),
-            "nmc_old_means": last["nmc"]["old_means"] if "nmc" in last else None,
+            "nmc_old_means": last["nmc"].get("old_means") if "nmc" in last else None,
             "holding_95_percent": last["spectrum"]["holding_95_percent"] if "spectrum" in last else None,
             "forward_transfer": self.analyses.get("forward_transfer"),
             "task_exclusion_difference": self.analyses.get("task_exclusion_difference"),
@@ -109,7 +109,10 @@ def read_run(folder: Path, problems: list[str]) -> Run:
         for key, kind in NEEDED_KEYS.items():
             if not isinstance(keys.get(key), kind):
                 raise ValueError(f"it has no {key}")
-    keys = with_newer_keys(keys)
+    keys, data = with_newer_keys(keys), summary["provenance"]["data"]
+    if "parent" in data:  # each seed goes on from a folder and weights of its own
+        keys |= {key: f"run {data['parent']}" for key in ("continue_from", "model.weights") if keys.get(key)}
+        data.pop("weights", None)
     if keys.get("train.batch_norm") == "per_rank":  # which makes their number a part of the experiment
         keys["ranks"] = summary["provenance"]["hardware"].get("ranks")
     analyses: Analyses = summary

@@ -40,7 +40,7 @@ LONGEST_SIDE = 8192
 
 
 @dataclass(frozen=True)
-class ShardEncoding:
+class Encoding:
     """How images are stored. The defaults for large ones are those of FFCV's ResNet-18 recipe."""
 
     max_side: int = 400  # an image with a longer side is shrunk to it

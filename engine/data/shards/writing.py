@@ -18,7 +18,7 @@ from ..decoding import BadImage, SourceSplit, refuse
 from ..parallel import map_on_cores
 from ..text import tidy
 from .beton import Writer
-from .layout import BETONS, INDEX, INDEX_SCHEMA, ShardEncoding, write_manifest
+from .layout import BETONS, INDEX, INDEX_SCHEMA, Encoding, write_manifest
 
 logger = logging.getLogger("onward")
 
@@ -32,7 +32,7 @@ class Encoded(NamedTuple):
     width: int
 
 
-def encode(image: Image.Image, encoding: ShardEncoding) -> Encoded:
+def encode(image: Image.Image, encoding: Encoding) -> Encoded:
     if (scale := encoding.max_side / max(image.size)) < 1:
         size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
         image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
@@ -45,7 +45,7 @@ def encode(image: Image.Image, encoding: ShardEncoding) -> Encoded:
     return Encoded(image.tobytes(), False, image.height, image.width)
 
 
-def write_shards(folder: Path, dataset: Dataset[SourceSplit], encoding: ShardEncoding, skip_bad: bool) -> None:
+def write_shards(folder: Path, dataset: Dataset[SourceSplit], encoding: Encoding, skip_bad: bool) -> None:
     # Arrow cannot open a path that is not UTF-8.
     with (folder / INDEX).open("wb") as file, pq.ParquetWriter(file, INDEX_SCHEMA, compression="zstd") as index:
         bad = {name: write_split(folder, name, split, index, encoding) for name, split in dataset.splits.items()}
@@ -61,7 +61,7 @@ def write_shards(folder: Path, dataset: Dataset[SourceSplit], encoding: ShardEnc
 
 
 def write_split(
-    folder: Path, name: str, split: SourceSplit, index: pq.ParquetWriter, encoding: ShardEncoding
+    folder: Path, name: str, split: SourceSplit, index: pq.ParquetWriter, encoding: Encoding
 ) -> dict[int, BadImage]:
     """Returns the samples that were left out."""
 

@@ -17,9 +17,10 @@ data:
   budget_gb:
 scenario: {kind: classes, base: 2, increment: 2, order: natural, tasks: 2, skip: 
     0, fraction: 0.1, label_noise: 0.0, test_per_class: 10}
-memory: {per_class: 2, total: null, selection: herding}
+memory: {per_class: 2, total: null, selection: herding, round_down: false}
 model: {backbone: resnet32, width: 4, stem: cifar, omit_relu: stages, 
-    zero_init_residual: true, gates: none, weights: null, frozen: false}
+    zero_init_residual: true, gates: none, head_init: torch, weights: null, 
+    frozen: false}
 views:
   weak:
     crop: pad
@@ -79,6 +80,8 @@ train:
   groups: []
   first_lr: 0.1
   first_task_length: 1
+  first_weight_decay:
+  first_milestones:
   keep_momentum: false
   precision: fp32
   compile: auto
