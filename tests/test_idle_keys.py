@@ -8,6 +8,7 @@ import pytest
 
 from onward.errors import UserError
 from onward.loading.recipes import SHIPPED, load_and_judge, load_recipe, override, shipped_recipes, write_recipe
+from onward.tools.cli import main
 from onward.tools.sweep.grid import read_runs
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -124,6 +125,14 @@ def test_keys_of_later_tasks_are_judged_again_when_the_data_makes_only_one():
     assert not verdict.on(2).in_vain and verdict.on(1).in_vain.keys() == {"train.lr", "method.flat"}
     _, verdict = load_and_judge({"extends": "c100_ucir", "train.lr": 0.5}, {"scenario.base": 100})
     assert not verdict.on(1).in_vain
+
+
+@pytest.mark.parametrize("command", ["run", "check", "sweep"])
+def test_each_command_refuses_them(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        main([command, "digits", "scenario.base=10", "method.flat=7"])
+    assert "method.flat=7.0 can have no effect" in capsys.readouterr().err
 
 
 def test_sizes_apply_to_every_shipped_recipe():

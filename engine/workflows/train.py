@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import cast
 
 import pyarrow as pa
@@ -15,7 +14,8 @@ from ..data.scenario import TaskSequence
 from ..errors import UserError
 from ..evaluation.evaluator import Result, curves, describe
 from ..loading.differences import differing_keys
-from ..loading.recipes import Overrides, load_recipe, present_code
+from ..loading.in_vain import Verdict, refuse
+from ..loading.recipes import Overrides, RecipeSource, load_and_judge, load_recipe, present_code
 from ..recipe import Recipe
 from ..runtime.busy_cores import sharing_busy_cores
 from ..runtime.gpu_faults import is_out_of_gpu_memory
@@ -36,27 +36,33 @@ from .rehearsal import refuse_broken_rules
 from .trials import LONG_RUN_STEPS, try_candidates
 
 
-def train(recipe: str | Path, overrides: Overrides = ()) -> Summary:
+def train(recipe: RecipeSource, overrides: Overrides = ()) -> Summary:
     """Train a recipe, or go on with its unfinished run, and return what `summary.json` holds.
 
-    `recipe` is a path or a shipped recipe's name. `overrides` are `key=value` strings, or a mapping of dotted keys.
+    `recipe` is a path, a shipped recipe's name, or a dict with the keys that a file would have. `overrides` are
+    `key=value` strings, or a mapping of dotted keys. `method.name` and `model.backbone` may be classes.
     """
     join_ranks()
     with ranks.errors_told_once():
-        resolved = load_recipe(recipe, overrides)
+        resolved, verdict = load_and_judge(recipe, overrides)
+        refuse(verdict.in_vain)
         if resolved.code_digest != present_code(resolved) and not names_code_digest(overrides):
             resolved = load_recipe(recipe, with_present_code(overrides))
-    return train_resolved(resolved)
+    return train_resolved(resolved, verdict=verdict)
 
 
-def train_resolved(recipe: Recipe, first_task: FirstTask | None = None, planned_on: Data | None = None) -> Summary:
-    """`planned_on` is the data that a sweep found when it began."""
+def train_resolved(
+    recipe: Recipe, first_task: FirstTask | None = None, planned_on: Data | None = None, verdict: Verdict | None = None
+) -> Summary:
+    """`planned_on` is the data that a sweep found when it began. `verdict` is on the keys that the user set."""
     show_messages()
     with ranks.errors_told_once(), explained_memory_errors(), sharing_busy_cores():
         folder = RunFolder(str(recipe.out))
         recipe = folder.as_begun(recipe)
         require_trackers(recipe)
         tasks, continuation = plan_run(recipe)
+        if verdict:
+            refuse(verdict.on(len(tasks.tested)).in_vain)
         experiment = Experiment(recipe, tasks)
         require_ranks_to_agree(experiment)
         data = data_of(experiment.tasks)

@@ -10,7 +10,8 @@ from pathlib import Path
 from ...data.holding import byte_counts
 from ...data.scenario import TaskSequence
 from ...loading.building import build_method
-from ...loading.recipes import dump_recipe, load_recipe, override, shipped_recipes
+from ...loading.in_vain import refuse
+from ...loading.recipes import dump_recipe, load_and_judge, override, shipped_recipes
 from ...recipe import Recipe
 from ...runtime.hardware import Hardware
 from ...training.feed import open_feed
@@ -30,11 +31,13 @@ def list_recipes() -> None:
 
 
 def show(name: str, overrides: Sequence[str], picture: Path) -> None:
-    recipe = load_recipe(name, overrides)
+    recipe, verdict = load_and_judge(name, overrides)
+    refuse(verdict.in_vain)
     require_replaceable(picture)
     print()
     dump_recipe(recipe, sys.stdout)
     tasks, continuation = plan_run(recipe)
+    refuse(verdict.on(len(tasks.tested)).in_vain)
     refuse_mismatches(recipe, tasks, build_method(recipe, plan_of(tasks)))
     print("", *task_table(recipe, tasks), "", sep="\n", flush=True)
 

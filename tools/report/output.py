@@ -16,7 +16,7 @@ from .text import printable
 
 PAGE = "report.html"
 FORMATS = {"report.md": as_markdown, "report.tex": as_latex, "report.csv": groups_as_csv, "runs.csv": runs_as_csv}
-LEDGER = ".onward-report"  # the names and digests of what was written, so that a file edited since then is safe too
+LEDGER = ".onward-report"  # the names and checksums of what was written, so that a file edited since then is safe too
 PLOTS = "plots"
 
 

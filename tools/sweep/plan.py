@@ -1,7 +1,7 @@
 """What is left to do of a sweep. Every run is checked here, before any trains."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ...data import Dataset
 from ...data.scenario import open_datasets
 from ...errors import UserError
+from ...loading.in_vain import refuse
 from ...recipe import Recipe
 from ...storage.placement import refuse_out_inside_data
 from ...storage.provenance import Data
@@ -19,7 +20,7 @@ from ...workflows.first_task import FirstTask, identity
 from ...workflows.planning import plan_run
 from ...workflows.train import data_of
 from .forks import in_a_fork
-from .grid import Run
+from .grid import Run, in_vain
 
 SMALL_IMAGE_SIZE = 64
 
@@ -59,7 +60,7 @@ def check(runs: list[Run]) -> list[Status]:
 
 def statuses(runs: list[Run]) -> list[Status]:
     opened: dict[str, list[Dataset]] = {}
-    built, found = set(), []
+    built, found, judged = set(), [], []
 
     def open_once(recipe: Recipe) -> list[Dataset]:
         if (source := recipe.data.model_dump_json()) not in opened:
@@ -81,6 +82,8 @@ def statuses(runs: list[Run]) -> list[Status]:
             raise UserError(f"{run.name}: {error}") from None
         state: State = "finished" if finished else "unfinished" if earlier else "new"
         found.append(Status(state, identity(recipe, tasks), data_of(tasks)))
+        judged.append(replace(run, verdict=replace(run.verdict, in_vain={}).on(len(tasks.tested))))
+    refuse(in_vain(judged))
     return found
 
 
