@@ -77,4 +77,5 @@ def queue(data: Path, work: Path, rehearse: bool) -> list[Item]:
         full("c100_barlow method.strategy=cassle", 22, 58.6, alone=True),
         full("c100_podnet", 7, 68.99),
         full("c100_podnet_ours", 15, 70.61),
+        full("c100b0_wa", 8, 67.1),
     ]

@@ -58,7 +58,7 @@ def learning_only(head: nn.Module, classes: range) -> Iterator[None]:
 
 def row_generator() -> np.random.Generator:
     """Fills a table row by row for one draw of PyTorch's, so the number of classes changes no row and no later draw."""
-    return np.random.default_rng(int(torch.randint(2**62, ())))
+    return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
 
 
 def uniform_rows(fan_in: float, *shape: int) -> ClassRows:
