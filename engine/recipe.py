@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -177,8 +177,9 @@ class Optimization(Section):
     """Scale the whole gradient down to this Euclidean norm where it is longer."""
     weight_decay: NonNegativeFloat = 0.0
     """The weight decay of every trained parameter."""
-    schedule: Literal["cosine", "step"] = "cosine"
-    """How the rate changes. `step` with no milestones is constant."""
+    schedule: Literal["cosine", "step", "quarter_cosine"] = "cosine"
+    """How the rate changes. `step` with no milestones is constant. `quarter_cosine` is CODA-Prompt's: it starts an
+    epoch late, and follows the cosine only until just before its zero."""
     schedule_by: Literal["epoch", "step"] = "epoch"
     """Whether the warm-up and the schedule move once an epoch or at every step."""
     final_lr: NonNegativeFloat = 0.0
@@ -256,6 +257,8 @@ class Train(Optimization):
 
 
 class MethodOptions(Section):
+    starts_pretrained: ClassVar[bool] = False  # the default of a timm backbone's `model.pretrained`
+
     name: str
     """Which method, or your own as `file.py:Class`. Changing it drops the inherited keys of this section."""
     view: str = "weak"
@@ -281,7 +284,7 @@ class ProbeOptimization(Optimization):
     epochs: PositiveInt = 100
     batch_size: Annotated[int, Field(ge=2)] = 256
     lr: PositiveFloat = 1.0
-    schedule: Literal["cosine", "step"] = "step"
+    schedule: Literal["cosine", "step", "quarter_cosine"] = "step"
     milestones: tuple[Share, ...] = (0.6, 0.8)
 
 
@@ -328,6 +331,15 @@ class Recipe(Section):
     @property
     def test_view(self) -> View:
         return self.views.get("test", View())
+
+    @model_validator(mode="after")
+    def pretrained_by_default(self) -> Self:
+        """Another `model.backbone` drops the inherited `pretrained`, which must not leave such a method on noise."""
+        model = self.model
+        is_open = model.backbone.startswith("timm:") and "pretrained" not in model.model_fields_set
+        if self.method.starts_pretrained and is_open and not (model.weights or getattr(model, "loads_weights", False)):
+            return self.model_copy(update={"model": model.model_copy(update={"pretrained": True})})
+        return self
 
     @model_validator(mode="after")
     def parts_fit(self) -> Self:

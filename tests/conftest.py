@@ -15,6 +15,12 @@ def shared():
     return Path(os.environ["ONWARD_SHARED"]).resolve()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def temporary_feature_cache(tmp_path_factory):
+    os.environ["ONWARD_FEATURES"] = str(tmp_path_factory.mktemp("features"))
+    os.environ.pop("ONWARD_FEATURES_GB", None)
+
+
 def pytest_collection_finish():
     gc.freeze()  # each phase ends with a collection, which would walk through every imported module
 

@@ -34,6 +34,10 @@ CASES = {name: (f"c100_{name}", {}) for name in METHODS if name not in BASELINES
     "probe": ("c100_sl", {"method.strategy": "lwf", "evaluation.linear_probe": {"epochs": 4, "batch_size": 8}}),
     "cassle": ("c100_simclr", {"method.strategy": "cassle", "train.optimizer": "lars"}),
 }
+IN_TURN = [case for case in CASES if case not in tiny.PRETRAINED]  # the pretrained methods get only their own keys
+DEEPER_VIT = {"data.image_size": 16, "model.arguments": tiny.VIT["model.arguments"] | {"depth": 3}}
+FOR_VITS = {"method.alpha": 50.0, "method.energy": 1.0}  # as in OTHER_VALUES
+NOT_FOR_VITS = "model.backbone model.pretrained model.arguments* train.groups train.micro_batches"
 SHARED_BY_OBJECTIVES = "method.view method.strategy method.lambdas.* method.projector.*"
 EXTRA = {
     "replay": "memory.* model.weights model.head_init train.first_*",
@@ -111,7 +115,7 @@ def other_value(recipe, key, value):
 
 def is_dealt(case, index, key):
     is_own = case in METHODS and matches(key, "method.*") and not matches(key, SHARED_BY_OBJECTIVES)
-    is_its_turn = case in CASES and (os.environ.get("ONWARD_EXHAUSTIVE") or case == [*CASES][index % len(CASES)])
+    is_its_turn = case in IN_TURN and (os.environ.get("ONWARD_EXHAUSTIVE") or case == IN_TURN[index % len(IN_TURN)])
     return is_own or matches(key, EXTRA.get(case, "")) or is_its_turn
 
 
@@ -141,14 +145,17 @@ def outcome(recipe, folder, changes=None):
 def test_a_key_changes_the_run_or_is_refused(case, images, tmp_path, monkeypatch):
     monkeypatch.setitem(BLOCKS, "resnet18", (1, 1))
     name, more = (CASES | BASELINES)[case]
-    recipe = load_recipe(name, tiny.overrides(name, images, "unused", SIZE | more))
+    is_vit, sizes = case in tiny.PRETRAINED, SIZE | more
+    if is_vit:
+        sizes = DEEPER_VIT | {"scenario.tasks": 2}
+    recipe = load_recipe(name, tiny.overrides(name, images, "unused", sizes))
     write_recipe(saved := tmp_path / "recipe.yaml", recipe)
     folders = (tmp_path / str(number) for number in itertools.count())
     unchanged, idle = outcome(saved, next(folders)), idle_keys(recipe, METHODS[recipe.method.name])
     changes = {
-        key: other_value(recipe, key, value)
+        key: FOR_VITS[key] if is_vit and key in FOR_VITS else other_value(recipe, key, value)
         for key, value in flatten(recipe.model_dump(mode="json"))
-        if not matches(key, *INCIDENTAL_KEYS, UNTRIED)
+        if not matches(key, *INCIDENTAL_KEYS, UNTRIED, NOT_FOR_VITS * is_vit)
     }
     changes["model.weights"] = tmp_path / "0"
     if recipe.model.frozen:  # then those are the weights that it has anyway

@@ -6,6 +6,7 @@ import math
 import pyarrow.parquet as pq
 import pytest
 import torch
+from launching import EXHAUSTIVE
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
@@ -25,6 +26,9 @@ PAIRS = [
 FRAMEWORK = [f"{name}_ours" for name in CLASSIFIERS[2:]]
 EVERY_STEP = [*[(name, None) for name in CLASSIFIERS + FRAMEWORK], *PAIRS]
 
+# test_pretrained_runs.py has those methods' CIFAR-100 recipes, from which the others differ in a few numbers.
+RECIPES = [name for name in shipped_recipes() if EXHAUSTIVE or name == "own_ranpac" or not tiny.pretrained_method(name)]
+
 
 @pytest.fixture
 def shallow(monkeypatch):
@@ -36,14 +40,15 @@ def with_strategy(strategy):
     return {"method.strategy": strategy} if strategy else {}
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("name", RECIPES)
 def test_recipe_runs_three_tasks_and_scores_its_own_predictions(train, tmp_path, name):
     summary, rows = train(name), pq.read_table(tmp_path / "run/predictions.parquet").to_pylist()
     hits = [[row[summary["accuracy_of"]] == row["label"] for row in rows if row["task"] == task] for task in range(3)]
     assert summary["accuracy"] == pytest.approx([100 * sum(one) / len(one) for one in hits])
     first, last = (load_file(tmp_path / f"run/tasks/0{task}.safetensors") for task in (1, 3))
     learned = "backbone.conv1.weight" if "fetril" not in name else "head.weight.values"
-    assert not torch.equal(first[learned], last[learned])
+    learning = last.keys() if tiny.pretrained_method(name) else [learned]
+    assert not all(key in first and torch.equal(first[key], last[key]) for key in learning)
 
 
 @pytest.mark.parametrize(("name", "strategy"), [pair for pair in PAIRS if pair[1] != "finetune"])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import tiny
 from onward.errors import UserError
 from onward.loading.recipes import SHIPPED, load_and_judge, load_recipe, override, shipped_recipes, write_recipe
 from onward.tools.cli import main
@@ -138,7 +139,8 @@ def test_each_command_refuses_them(command, tmp_path, monkeypatch, capsys):
 def test_sizes_apply_to_every_shipped_recipe():
     data = {"data.root": "mine", "data.image_size": 8, "scenario": {"order": "natural", "base": 2, "increment": 2}}
     sizes = {"model.width": 8, "train.epochs": 1, "train.batch_size": 8, "scenario.tasks": 1}
-    assert {load_recipe(name, data | sizes).model.width for name in shipped_recipes()} == {8}
+    resnets = [name for name in shipped_recipes() if not tiny.pretrained_method(name)]
+    assert {load_recipe(name, data | sizes).model.width for name in resnets} == {8}
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ SHIPPED_RUNS = {
     **{"pycil_cifar100": 54, "mammoth_cifar": 39},
     **{"marczak_cifar": 75, "marczak_imagenet100": 27},
     **{"marczak_b1": 36, "marczak_b2": 18, "marczak_b3": 27, "marczak_b4": 24, "marczak_b5": 54},
+    "pretrained_cifar100": 63,
 }
 
 
@@ -44,7 +45,10 @@ def test_shipped_sweeps_are_valid_and_agree_on_names():
         for run in runs:
             assert recipes.setdefault(run.name, run.recipe.model_dump()) == run.recipe.model_dump()
         for recipe in {run.variant: run.recipe for run in runs}.values():
-            build_method(override(recipe, {"model.width": 4}), Plan(classes=100, tasks=2))
+            vit = {"backbone": "timm:test_vit", "pretrained": False, "arguments": {"img_size": 224, "depth": 5}}
+            small = {"model": vit} if recipe.model.is_foreign else {}
+            small |= {"method.projections": 8} if recipe.method.name == "ranpac" else {}
+            build_method(override(recipe, {"model.width": 4} | small), Plan(classes=100, tasks=2))
 
 
 def test_arguments_span_a_grid():

@@ -34,6 +34,30 @@ SIZE = {
     "train.precision": "fp32",
 }
 OBJECTIVES = re.compile("(^|_)(sl|slmlp|trex|supcon|simclr|barlow|simsiam|byol|vicreg)$")
+VIT = {
+    "model.backbone": "timm:test_vit",
+    "model.pretrained": False,
+    "model.arguments": {"img_size": 16, "patch_size": 8, "depth": 2, "embed_dim": 32},
+}
+# The pretrained methods, each with the keys that fit it to that ViT.
+PRETRAINED = {
+    "simplecil": {},
+    "aper": {"method.adapter_width": 4},
+    "ranpac": {"method.projections": 40},
+    "fecam": {},
+    "l2p": {"method.pool": 6, "method.chosen": 2, "method.length": 2},
+    "dualprompt": {"method.general_blocks": 1, "method.expert_blocks": 1},
+    "coda": {"method.blocks": 2, "method.components": 2},
+    "slca": {"method.align_epochs": 2, "method.align_draws": 8},
+    "ease": {"method.adapter_width": 4},
+    "inflora": {"method.rank": 3},
+}
+
+
+def pretrained_method(name):
+    """That of a shipped recipe, or None."""
+    method = str(name).rpartition("_")[2]
+    return method if method in PRETRAINED else None
 
 
 def write_images(root, classes=12, train=9, test=5, seed=0):
@@ -54,7 +78,9 @@ def overrides(name, root, out, more=None):
     co2l = {"method.classifier.epochs": 2, "method.classifier.batch_size": 8, "train.first_task_length": 2}
     special = co2l if "co2l" in name else {"method.balance_epochs": 2} if "podnet" in name else {}
     chosen = {"data.root": root, "out": out, **(more or {})}
-    idle = idle_sizes(str(name), SIZE | chosen)
+    if method := pretrained_method(name):
+        special = ({} if "model.backbone" in chosen else VIT) | PRETRAINED[method]
+    idle = idle_sizes(str(name), SIZE | special | chosen)
     return {key: value for key, value in (SIZE | special).items() if key not in idle} | chosen
 
 
@@ -65,6 +91,12 @@ def idle_sizes(name, keys):
     idle = set()
     if objective or re.search("(^|_)(finetune|joint|lwf|ewc|fetril)$", method or name):
         idle |= {"memory.per_class"}
+    if pretrained_method(name):
+        idle |= {"memory.per_class"}
+    if re.search("_(simplecil|fecam)$|^own_ranpac$", name) or keys.get("method.adapter_width") == 0:
+        idle |= {"train.epochs", "train.batch_size"}
+    if pretrained_method(name) and keys["scenario.tasks"] == 1:
+        idle |= {"method.align_epochs", "method.align_draws"}
     if keys["memory.per_class"] == 0 or keys["scenario.tasks"] == 1:
         idle |= {"method.balance_epochs"}
     if str(keys.get("model.backbone")).startswith("timm:") and not objective:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -13,9 +14,12 @@ from .. import ranks
 from ..errors import Diverged
 from ..kernels.augment import View
 from ..methods.base import Method
+from ..methods.pretrained.base import Pretrained
+from ..methods.pretrained.prompting import Prompting
 from ..recipe import Optimization
 from ..runtime.hardware import Hardware
 from ..training.feed import Feed, epoch_order
+from .frozen import frozen_features, is_cacheable
 
 PIXELS_PER_BATCH = {"cpu": 2**16, "cuda": 2**21}  # what fits a CPU's cache; what fills a GPU
 WALKS = 2**20  # sets the keys of their augmentation apart from those of the phases
@@ -26,15 +30,34 @@ def extract(method: Method, hardware: Hardware, feed: Feed, samples: np.ndarray,
     """One fp32 row per sample, the same on all ranks. The method is in evaluation mode, and is left as it was."""
     per_rank = max(1, PIXELS_PER_BATCH[hardware.device.type] // feed.data.image_size**2)
     batch = min(per_rank, 512) * ranks.count()
-    order = np.resize(samples, (math.ceil(len(samples) / batch), batch))  # one shape; the padding is cut off below
+    is_voting = isinstance(method, Prompting) and method.votes  # its results then depend on the batch
+    own_batch = method.recipe.train.batch_size if is_voting else batch
+
+    def run(encode: Callable[..., Tensor], chosen: np.ndarray, *given: Tensor, batch: int = batch) -> Tensor:
+        """`encode` takes a batch of images, and their rows of what is `given`."""
+        positions = np.resize(np.arange(len(chosen)), (math.ceil(len(chosen) / batch), batch))  # padded to one shape
+        batches = feed.batches(chosen[positions], [view], key=[0], targets=positions)
+        rows = [ranks.whole_batch(encode(images, *(one[at] for one in given)).float()) for images, at in batches]
+        return require_finite(torch.cat(rows)[: len(chosen)])
+
+    with evaluating(method), hardware.autocast():
+        is_held = np.isin(samples, feed.samples).all()  # or the feed refuses them, and so must the cache
+        if not (isinstance(method, Pretrained) and is_cacheable(method, view) and is_held):
+            return run(method.evaluated_features, samples, batch=own_batch)
+        features = frozen_features(method, feed, samples, view, run)
+        return run(method.prompted, samples, features, batch=own_batch) if isinstance(method, Prompting) else features
+
+
+@contextmanager
+def evaluating(method: Method) -> Iterator[None]:
     modes = {module: module.training for module in method.modules()}
     method.eval()
-    with hardware.autocast():
-        batches = feed.batches(order, [view], key=[0])
-        rows = [ranks.whole_batch(method.evaluated_features(images).float()) for images, _ in batches]
+    yield
     for module, mode in modes.items():
         module.training = mode
-    features = torch.cat(rows)[: len(samples)]
+
+
+def require_finite(features: Tensor) -> Tensor:
     if not features.square().sum().isfinite():
         raise Diverged(
             "training diverged: the backbone's features overflow. Try a lower learning rate, in another `out`."

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import filter as matching
 
+from .. import ranks
 from ..kernels.augment import View
 from ..methods import METHODS, Baseline, Method, Objective
 from ..methods.incremental.buffered import Buffered
@@ -12,6 +13,8 @@ from ..methods.incremental.lwf import LwF
 from ..methods.incremental.podnet import PODNet
 from ..methods.incremental.references import FineTuning, Joint
 from ..methods.incremental.ucir import UCIR
+from ..methods.pretrained.base import Pretrained
+from ..methods.pretrained.slca import SLCA
 from ..methods.representation.objective import ObjectiveOptions
 from ..models.foreign import TimmOptions
 from ..recipe import Optimization, Recipe
@@ -39,6 +42,8 @@ def idle_keys(recipe: Recipe, method: type[Method]) -> dict[str, str]:
 def rules(recipe: Recipe, method: type[Method]) -> Rules:
     """The first that applies to a key explains it."""
     if is_onwards(method):  # a user's own method may read any key
+        if issubclass(method, Pretrained):
+            yield from pretrained_rules(recipe, method)
         yield from method_rules(recipe, method)
         yield from unused_view_rules(recipe, method)
     yield from recipe_rules(recipe)
@@ -175,6 +180,34 @@ def unused_view_rules(recipe: Recipe, method: type[Method]) -> Rules:
         else:
             names = " and ".join(f"views.{view}" for view in sorted(trained))
             yield f"views.{name}.*", True, f"{recipe.method.name} trains only on {names}. Set it there"
+
+
+def pretrained_rules(recipe: Recipe, method: type[Pretrained]) -> Rules:
+    options, name = recipe.method, recipe.method.name
+    keys = {*Optimization.model_fields, "groups", "first_*", "keep_momentum"}
+    if ranks.count() > 1:  # among which every run's batch size must divide
+        keys.remove("batch_size")
+    training = " ".join(f"train.{key}" for key in keys)
+    yield "memory.*", True, f"{name} keeps no exemplars. Choose a method that does"
+    yield "model.frozen", method is not SLCA, f"{name} decides by itself what it trains. Choose a method such as slca"
+    yield (
+        f"{training} method.view" + f" views.{options.view}.*" * (options.view not in ("test", "probe")),
+        not method.trains(options, 0),
+        f"{name} trains nothing here. Choose a method that does",
+    )
+    yield (
+        "train.keep_momentum" + " train.lr" * (recipe.train.first_lr is not None),
+        not method.trains(options, 1),
+        f"{name} trains only the first task. Use train.first_lr for its rate",
+    )
+    yield "method.alpha method.energy method.align_*", recipe.scenario.tasks == 1, ONE_TASK
+    if isinstance(options, SLCA.Options):
+        yield "method.backbone_rate", recipe.model.frozen, "the backbone is frozen. Set model.frozen=false"
+        yield (
+            "method.align_lr method.align_draws method.align_temperature",
+            not options.align_epochs,
+            "the head is not aligned. Set method.align_epochs",
+        )
 
 
 def method_rules(recipe: Recipe, method: type[Method]) -> Rules:

@@ -18,6 +18,16 @@ from .incremental.references import FineTuning, Joint, Replay
 from .incremental.ucir import UCIR
 from .incremental.wa import WA
 from .phase import Group, Losses, Phase
+from .pretrained.aper import APER
+from .pretrained.coda import CODAPrompt
+from .pretrained.dualprompt import DualPrompt
+from .pretrained.ease import EASE
+from .pretrained.fecam import FeCAM
+from .pretrained.inflora import InfLoRA
+from .pretrained.l2p import L2P
+from .pretrained.ranpac import RanPAC
+from .pretrained.simplecil import SimpleCIL
+from .pretrained.slca import SLCA
 from .representation.contrastive import SimCLR, SupCon
 from .representation.objective import Objective, ObjectiveOptions
 from .representation.predictive import BYOL, SimSiam
@@ -63,6 +73,16 @@ METHODS: dict[str, type[Method]] = {
     "derpp": DERpp,
     "erace": ERACE,
     "agem": AGEM,
+    "simplecil": SimpleCIL,
+    "aper": APER,
+    "ranpac": RanPAC,
+    "fecam": FeCAM,
+    "l2p": L2P,
+    "dualprompt": DualPrompt,
+    "coda": CODAPrompt,
+    "slca": SLCA,
+    "ease": EASE,
+    "inflora": InfLoRA,
     "sl": SL,
     "slmlp": SLMLP,
     "trex": TReX,

@@ -17,6 +17,7 @@ from .adapted import Adapted
 from .backbones import BackboneOptions
 
 TIMM = "timm:"
+DOWNLOADERS = "huggingface_hub", "httpx", "requests", "urllib"
 
 
 class ForeignOptions(BackboneOptions):
@@ -63,13 +64,21 @@ class TimmOptions(ForeignOptions):
         except UserError:
             raise
         except Exception as error:
-            raise self.misfit(described(error)[:500]) from None
+            is_download = type(error).__module__.partition(".")[0] in DOWNLOADERS or isinstance(error, ConnectionError)
+            raise (self.unreachable if is_download else self.misfit)(described(error)[:500]) from None
         if missing := [name for name in missing if not name.endswith("num_batches_tracked")]:
             raise self.misfit(f"they lack {len(missing)} of its tensors, such as {missing[0]}")
         is_cut_short = self.arguments.keys() & {"depth", "depths", "layers"}
         if not is_cut_short and (blocks := [name for name in surplus if is_in_further_block(name, network)]):
             raise self.misfit(f"they are of a deeper network, which has {blocks[0]}")
         return network
+
+    def unreachable(self, why: str) -> UserError:
+        return UserError(
+            f"model.backbone: cannot download the pretrained weights of {self.backbone} ({why}). Run this once with a "
+            "network, and they stay in the folder HF_HOME (~/.cache/huggingface), which you may copy to another "
+            "machine. Or fetch their file yourself, and set model.arguments.pretrained_cfg_overlay.file=FILE."
+        )
 
     def misfit(self, why: str) -> UserError:
         return UserError(

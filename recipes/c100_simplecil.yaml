@@ -1,0 +1,2 @@
+extends: parts/pretrained.yaml
+method: {name: simplecil}

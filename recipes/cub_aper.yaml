@@ -1,0 +1,1 @@
+extends: [c100_aper, parts/cub.yaml]

@@ -1,0 +1,1 @@
+extends: [c100_dualprompt, parts/cub.yaml]

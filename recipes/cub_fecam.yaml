@@ -1,0 +1,1 @@
+extends: [c100_fecam, parts/cub.yaml]

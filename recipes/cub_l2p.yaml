@@ -1,0 +1,1 @@
+extends: [c100_l2p, parts/cub.yaml]

@@ -1,0 +1,1 @@
+extends: [c100_ranpac, parts/cub.yaml]

@@ -1,0 +1,2 @@
+extends: [c100_dualprompt, parts/inr.yaml]
+train: {epochs: 10}

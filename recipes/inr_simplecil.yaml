@@ -1,0 +1,1 @@
+extends: [c100_simplecil, parts/inr.yaml]
