@@ -161,7 +161,7 @@ def identity_of(recipe):
 def test_takes_its_first_task_from_replay_where_that_is_the_same(image_root, tmp_path, unbroken, name):
     own, replay = (recipe_of(name, image_root, tmp_path / "run", more) for more in ({}, {"method.name": "replay"}))
     assert (identity_of(own) == identity_of(replay)) == CASES[name].begins_as_replay
-    if CASES[name].begins_as_replay:
+    if CASES[name].begins_as_replay and (EXHAUSTIVE or name in ("ewc", "der", "foster")):  # these hold the most state
         first_task = FirstTask(tmp_path / identity_of(replay))
         first_task.train(replay, plan_tasks(replay, open_datasets(replay)))
         train_resolved(own, first_task)
