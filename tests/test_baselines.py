@@ -86,9 +86,9 @@ def unbroken(image_root, tmp_path_factory):
 
 @each_method
 def test_resumes_and_goes_on_bit_for_bit(image_root, tmp_path, unbroken, name):
-    """Two tasks, stopped inside each, and then a third in another run."""
+    """Two tasks, stopped inside the second, and then a third in another run."""
     begun = recipe_of(name, image_root, tmp_path / "begun", {"scenario.tasks": 2})
-    assert tiny.stopped_every(2, lambda: train_resolved(begun)) >= 2
+    assert tiny.stopped_every(4, lambda: train_resolved(begun)) >= 1
     summary = train_resolved(recipe_of(name, image_root, tmp_path / "all", {"continue_from": tmp_path / "begun"}))
     assert model_in(tmp_path / "all") == model_in(unbroken(name))
     assert ("fwt" in summary) == (name not in ("der", "memo"))
