@@ -40,7 +40,7 @@ class Method(nn.Module):
     classifies: ClassVar[bool] = False
     """Whether it is tested by its `classifiers`. If not, k-NN probes test its features."""
     needs_maps: ClassVar[bool] = False
-    """Whether it reads `Encoding.maps`."""
+    """Whether it reads `BackboneOutput.maps`."""
     tuned_on_whole_sequence: ClassVar[bool] = False
     """Whether `onward tune` scores the whole sequence's last accuracy, and not the AIA of a shorter one."""
     begins_as: ClassVar[str | None] = None

@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import UserError
 from .norm import Norm, per_view
-from .protocol import Encoding
+from .protocol import BackboneOutput
 
 PLAIN_KINDS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
@@ -57,7 +57,7 @@ class Adapted(nn.Module):
         adopt_batch_norms(self)
         self.has_batch_norm = any(isinstance(layer, Norm) for layer in self.modules())
 
-    def forward(self, images: Tensor, views: int = 1) -> Encoding:
+    def forward(self, images: Tensor, views: int = 1) -> BackboneOutput:
         # A call for each view, because only the network knows which of a layer's rows belong to which image.
         parts = images.chunk(views) if self.has_batch_norm and self.training else [images]
-        return Encoding(torch.cat([self.network(part) for part in parts]).float())
+        return BackboneOutput(torch.cat([self.network(part) for part in parts]).float())

@@ -1,11 +1,11 @@
 """The backbone that `model.backbone` names: one of Onward's ResNets, a timm model, or a user's own."""
 
 from ..recipe import Model, Recipe
-from .protocol import Backbone, Encoding
+from .protocol import Backbone, BackboneOutput
 from .resnet import ResNet
 from .weights import load_weights, network_of
 
-__all__ = ["Backbone", "BackboneOptions", "Encoding", "build_backbone"]
+__all__ = ["Backbone", "BackboneOptions", "BackboneOutput", "build_backbone"]
 
 
 class BackboneOptions(Model):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Encoding:
+class BackboneOutput:
     """A backbone's response to n images."""
 
     features: Tensor
@@ -29,9 +29,9 @@ class ModuleLike(Protocol):
 
 @runtime_checkable
 class Backbone(ModuleLike, Protocol):
-    """Any module with a `feature_width` whose forward pass returns an `Encoding`."""
+    """Any module with a `feature_width` whose forward pass returns a `BackboneOutput`."""
 
     feature_width: int
 
-    def __call__(self, images: Tensor, views: int = 1) -> Encoding:
+    def __call__(self, images: Tensor, views: int = 1) -> BackboneOutput:
         """Encode (views * batch, 3, size, size) images. BatchNorm takes its statistics over each view on its own."""

@@ -11,7 +11,7 @@ from ..kernels.pooling import max_pool
 from ..recipe import Model
 from ..runtime.candidates import InUse
 from .norm import Groups, Norm, per_view, spatial_mean
-from .protocol import Encoding
+from .protocol import BackboneOutput
 
 BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3), "resnet32": (5, 5, 5)}
 # Kernel, stride, padding, and whether max-pooling follows.
@@ -95,7 +95,7 @@ class ResNet(nn.Module):
             self.add_module(f"layer{stage + 1}", self.stages[-1])
         self.relu_after = [options.omit_relu != "stages"] * (len(self.stages) - 1) + [options.omit_relu == "none"]
 
-    def forward(self, images: Tensor, views: int = 1) -> Encoding:
+    def forward(self, images: Tensor, views: int = 1) -> BackboneOutput:
         groups = per_view(len(images), views)
         return self.through_stages(self.stem(images, groups), lambda block, x: block(x, groups))
 
@@ -105,7 +105,7 @@ class ResNet(nn.Module):
             return x
         return max_pool(x) if InUse.gathered_pooling and torch.compiler.is_compiling() else F.max_pool2d(x, 3, 2, 1)
 
-    def through_stages(self, x: Tensor, through_block: Callable[[Any, Tensor], Tensor]) -> Encoding:
+    def through_stages(self, x: Tensor, through_block: Callable[[Any, Tensor], Tensor]) -> BackboneOutput:
         maps = []
         for stage, ends_in_relu in zip(self.stages, self.relu_after, strict=True):
             for position, block in enumerate(stage):
@@ -113,4 +113,4 @@ class ResNet(nn.Module):
             maps.append(x)
             if ends_in_relu:
                 x = x.relu()
-        return Encoding(spatial_mean(x), maps)
+        return BackboneOutput(spatial_mean(x), maps)

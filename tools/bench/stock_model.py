@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import kernels, methods
-from ...methods.incremental.gates import GATED, PLAIN, SSL, GatedBlock, GatedEncoding, GatedResNet
+from ...methods.incremental.gates import GATED, PLAIN, SSL, GatedBlock, GatedOutput, GatedResNet
 from ...models.mlp import MLP
 from ...models.norm import Norm
 from ...models.resnet import ResNet
@@ -56,7 +56,7 @@ class StockResNet(ResNet):
     stages: list[Any]
     two_streams: Any = False
 
-    def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> GatedEncoding:
+    def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> GatedOutput:
         rows = len(images) - ssl_rows
         encodings = [self.supervised(view) for view in images[:rows].chunk(views)]
         # No method reads the maps of several views, and joining them would be a cost of our making.
@@ -68,7 +68,7 @@ class StockResNet(ResNet):
         ssl = [self.stream(self.own_stem(view, SSL), SSL).features for view in images[rows:].chunk(2)]
         return replace(encoding, ssl_features=joined(ssl))
 
-    def supervised(self, images: Tensor) -> GatedEncoding:
+    def supervised(self, images: Tensor) -> GatedOutput:
         x = self.own_stem(images, PLAIN)
         plain = self.stream(x, PLAIN)
         return self.stream(x, GATED, plain.sources) if self.two_streams else plain
@@ -77,7 +77,7 @@ class StockResNet(ResNet):
         x = self.bn1[statistics](self.conv1(images)).relu_()
         return F.max_pool2d(x, 3, 2, 1) if self.pools else x
 
-    def stream(self, x: Tensor, statistics: int, twin_sources: Sequence[Tensor] = ()) -> GatedEncoding:
+    def stream(self, x: Tensor, statistics: int, twin_sources: Sequence[Tensor] = ()) -> GatedOutput:
         maps: list[Tensor] = []
         sources: list[Tensor] = []
         for stage, ends_in_relu in zip(self.stages, self.relu_after, strict=True):
@@ -94,7 +94,7 @@ class StockResNet(ResNet):
             if ends_in_relu:
                 x = x.relu()
         features = x.mean((2, 3), dtype=torch.float32)
-        return GatedEncoding(features, maps, sources=sources, ssl_features=features[:0])
+        return GatedOutput(features, maps, sources=sources, ssl_features=features[:0])
 
 
 class StockGatedResNet(StockResNet, GatedResNet):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...errors import UserError
 from ...models.backbones import build_backbone
 from ...models.heads import LinearHead, among, cosines, learning_only
-from ...models.protocol import Encoding
+from ...models.protocol import BackboneOutput
 from ...recipe import Recipe
 from ..base import Method, Scorer, teacher_copy
 from ..phase import Losses, Phase
@@ -22,7 +22,7 @@ from .memory import Exemplars
 class Pass(NamedTuple):
     """A model's response to n images."""
 
-    encoding: Encoding
+    encoding: BackboneOutput
     outputs: Tensor
     """The head's, (n, plan.classes)."""
 
@@ -122,7 +122,7 @@ class Baseline(Method):
     def loss(self, images: Tensor, labels: Tensor) -> Losses:
         return self.terms(*self.unless_shared(self.passes, images), labels)
 
-    def passes(self, images: Tensor, encoding: Encoding | None = None) -> tuple[Pass, Pass | None]:
+    def passes(self, images: Tensor, encoding: BackboneOutput | None = None) -> tuple[Pass, Pass | None]:
         """The student's pass and, once there is one, the teacher's on the same images. `encoding` is the student's."""
         if encoding is None:
             encoding = self.backbone(images)

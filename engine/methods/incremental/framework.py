@@ -17,7 +17,7 @@ from ..losses import cosine_to_other_view, mean_cosine
 from ..phase import Losses, Phase
 from ..task import Task
 from .baseline import Baseline, Pass
-from .gates import GatedEncoding, GatedResNet
+from .gates import GatedOutput, GatedResNet
 
 
 class SimSiamBranch(nn.Module):
@@ -93,7 +93,7 @@ def gates_of(backbone: object) -> list:
 
 def attention(method: Baseline, student: Pass, teacher: Pass) -> Losses:
     """Holds each gate's input still, and the gate itself at both models' inputs."""
-    sources = [cast(GatedEncoding, one.encoding).sources for one in (student, teacher)]
+    sources = [cast(GatedOutput, one.encoding).sources for one in (student, teacher)]
     blocks = zip(gates_of(method.backbone), gates_of(method.teacher_backbone), *sources, strict=True)
     per_block = []
     for gate, gate_bar, z, z_bar in blocks:

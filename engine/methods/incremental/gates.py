@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...models.backbones import BackboneOptions
 from ...models.norm import Groups, channels_last, per_view, spatial_mean
 from ...models.precision import in_fp32
-from ...models.protocol import Encoding
+from ...models.protocol import BackboneOutput
 from ...models.resnet import Block, ResNet
 from ...recipe import Model, Recipe
 
@@ -21,7 +21,7 @@ STATISTICS = PLAIN, GATED, SSL = 0, 1, 2  # the sets that each BatchNorm keeps
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatedEncoding(Encoding):
+class GatedOutput(BackboneOutput):
     sources: Sequence[Tensor]  # each gate's input
     ssl_features: Tensor
 
@@ -78,7 +78,7 @@ class GatedResNet(ResNet):
     def gates(self) -> list[Gate]:
         return [block.gate for stage in self.stages for block in stage if isinstance(block, GatedBlock)]
 
-    def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> GatedEncoding:
+    def forward(self, images: Tensor, views: int = 1, ssl_rows: int = 0) -> GatedOutput:
         """Encode `views` supervised views, followed by `ssl_rows` rows that hold two self-supervised views."""
         rows = len(images) - ssl_rows
         groups = per_view(rows, views, PLAIN) + (per_view(ssl_rows, 2, SSL) if ssl_rows else ())
@@ -95,7 +95,7 @@ class GatedResNet(ResNet):
         streams = self.through_stages(self.stem(images, groups), through_block)
         maps = [first_rows(stage, rows) for stage in streams.maps]
         ssl_features = streams.features[len(streams.features) - ssl_rows :]
-        return GatedEncoding(streams.features[:rows], maps, sources=sources, ssl_features=ssl_features)
+        return GatedOutput(streams.features[:rows], maps, sources=sources, ssl_features=ssl_features)
 
 
 class GatedOptions(BackboneOptions):
