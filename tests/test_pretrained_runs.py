@@ -125,6 +125,15 @@ def test_only_what_a_method_trains_is_saved_again(unbroken, case):
     assert again == {"slca": whole, "inflora": [name for name in whole if name.endswith("qkv.weight")]}.get(case, [])
 
 
+@pytest.mark.parametrize("name", ["dualprompt", "coda", "inflora"])
+def test_a_linear_head_learns_its_task(image_root, name):
+    """Not L2P: it reads the outputs at its prompts, which hold next to nothing of the image in a random ViT."""
+    keys = {"scenario.base": 4, "scenario.tasks": 1, "train.epochs": 5, "train.lr": 0.02}
+    experiment = tiny.experiment(f"c100_{name}", image_root, keys)
+    (table,) = experiment.run(Checkpoints())
+    assert np.mean(table["classifier"].to_numpy() == table["label"].to_numpy()) > 0.7
+
+
 def test_results_with_the_vote_are_marked(unbroken):
     assert predictions(unbroken("vote")).column_names[-1] == "batch_vote"
 
