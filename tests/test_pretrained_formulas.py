@@ -16,7 +16,7 @@ from onward.models.adapted import Adapted
 from onward.models.vit import is_vit, vit_features
 from onward.recipe import Optimization
 from onward.training.forward import weighed
-from onward.training.loop import scheduled_rate
+from onward.training.optimizer import learning_rate
 
 
 @pytest.fixture(autouse=True)
@@ -222,7 +222,7 @@ def test_codas_components_start_orthogonal_to_the_trained_ones(image_root):
 def test_codas_schedule():
     options = Optimization(epochs=20, lr=0.001, schedule="quarter_cosine")
     expected = [0.001 * math.cos(0.495 * math.pi * max(epoch - 1, 0) / 19) for epoch in range(20)]
-    assert [scheduled_rate(options, epoch, 3, 7) for epoch in range(20)] == pytest.approx(expected)
+    assert [learning_rate(options, epoch, 3, 7) for epoch in range(20)] == pytest.approx(expected)
 
 
 def test_slca_aligns_a_copy_of_its_head_on_the_classes_gaussians(image_root):

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -20,6 +20,8 @@ import torch
 USERS_SETTINGS = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
 LOOK_EVERY_S = 0.1
 BUSY_SHARE = 0.15  # of a look's time, spent queued for a core
+CROWDED = 1.5  # runnable processes for each core
+PROBE_S = 0.2
 CALM_LOOKS = 5  # in a row, before threads spin again
 
 
@@ -68,3 +70,31 @@ def follow(looks: Iterator[bool], start_team: Callable[[], None]) -> None:
                 calm = 0 if busy else calm + 1
                 if calm == CALM_LOOKS:
                     break
+
+
+def threads_for_crowded_cores() -> int | None:
+    """Fewer threads, if other processes outnumber the cores.
+
+    oneDNN's own barriers spin whatever OpenMP is told, so a whole team would mostly wait for its queued members.
+    """
+    threads, load = torch.get_num_threads(), Path("/proc/loadavg")
+    if threads == 1 or os.environ.get("OMP_DYNAMIC", "").lower() == "false" or not load.exists():
+        return None
+    others = int(load.read_text().split()[3].partition("/")[0]) - 1
+    if others < CROWDED * len(os.sched_getaffinity(0)):
+        return None
+    # In a container those processes may have other cores than ours, so see what share of one a thread gets.
+    started, used = time.monotonic(), time.thread_time()
+    while (waited := time.monotonic() - started) < PROBE_S:
+        pass
+    share = (time.thread_time() - used) / waited
+    return max(1, int(threads * share)) if share < 1 / CROWDED else None
+
+
+@contextmanager
+def using_threads(threads: int | None) -> Iterator[None]:
+    with ExitStack() as afterwards:
+        if threads and threads < torch.get_num_threads():
+            afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        yield

@@ -58,6 +58,7 @@ class Hardware:
             torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
         if self.compiler:  # a network that grows has a graph for each task
             torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MOST_GRAPHS
+        self.threads_cut_to: int | None = None
         self.card = candidates.Card(self.device, self.dtype)
         self.tries_candidates = train.candidates == "auto" and on_gpu and self.compiler == "inductor"
         self.candidates: list[str] = [] if train.candidates == "auto" or not self.compiler else [*train.candidates]
@@ -131,4 +132,5 @@ class Hardware:
             "compiler": self.compiler,
             "cuda_graph": self.cuda_graph,
             "candidates": self.candidates,
+            **({"threads_cut_to": self.threads_cut_to} if self.threads_cut_to else {}),
         }

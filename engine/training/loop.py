@@ -15,7 +15,6 @@ from ..loading.building import adopt_layers
 from ..methods.phase import Phase
 from ..methods.task import Task
 from ..models.norm import per_rank_statistics
-from ..recipe import Optimization
 from ..runtime.hardware import Hardware
 from ..runtime.progress import progress_bar
 from ..runtime.seeding import seed_of, seed_torch, seeded
@@ -27,16 +26,6 @@ from .engines import prepared_step
 from .feed import Batch, Feed
 from .optimizer import learning_rate, set_learning_rate, with_recipe_groups
 from .step import Step
-
-
-def scheduled_rate(options: Optimization, epoch: int, step: int, steps: int) -> float:
-    """`learning_rate`, and the quarter cosine that follows its warm-up."""
-    start = options.warmup_epochs if options.warmup_epochs < options.epochs else options.epochs / 2
-    now = epoch + (step / steps if options.schedule_by == "step" else 0)
-    if options.schedule != "quarter_cosine" or now < start:
-        return learning_rate(options, epoch, step, steps)
-    share = math.cos(0.495 * math.pi * max(now - start - 1, 0) / max(options.epochs - start - 1, 1))
-    return options.final_lr + (options.lr - options.final_lr) * share
 
 
 @dataclass
@@ -136,7 +125,7 @@ class Trainer:
                 for images, targets in upcoming:
                     if self.checkpoints.due(done):
                         save()
-                    if rate != (rate := scheduled_rate(options, epoch, done % steps, steps)):
+                    if rate != (rate := learning_rate(options, epoch, done % steps, steps)):
                         set_learning_rate(step.optimizer, rate)
                     seed_torch(seed + done)
                     run(images, targets)
@@ -159,7 +148,7 @@ class Trainer:
         ranks.copy_from_first(per_rank_statistics(self.method))
         images_per_s = steps_taken * phase.batch_size / (time.perf_counter() - started)
         row = {"task": self.state.task, "phase": phase.name, "epoch": epoch, "images_per_s": images_per_s}
-        lr = scheduled_rate(phase.optimization, epoch, 0, steps)
+        lr = learning_rate(phase.optimization, epoch, 0, steps)
         self.state.metrics.append({**row, "lr": lr, **terms, **self.after_epoch(epoch)})
         self.on_row(self.state)
         return terms

@@ -30,7 +30,10 @@ def learning_rate(options: Optimization, epoch: int, step: int = 0, steps: int =
     if options.schedule == "step":
         passed = sum(now >= max(1, round(share * length)) for share in options.milestones)
         return options.lr * options.step_factor**passed
-    cosine = (1 + math.cos(math.pi * (now - warmup) / (length - warmup))) / 2
+    if options.schedule == "quarter_cosine":
+        cosine = math.cos(0.495 * math.pi * max(now - warmup - ticks, 0) / max(length - warmup - ticks, ticks))
+    else:
+        cosine = (1 + math.cos(math.pi * (now - warmup) / (length - warmup))) / 2
     return options.final_lr + (options.lr - options.final_lr) * cosine
 
 

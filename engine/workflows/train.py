@@ -17,9 +17,9 @@ from ..loading.differences import differing_keys
 from ..loading.in_vain import Verdict, refuse
 from ..loading.recipes import Overrides, RecipeSource, load_and_judge, load_recipe, present_code
 from ..recipe import Recipe
-from ..runtime.busy_cores import sharing_busy_cores
+from ..runtime.busy_cores import sharing_busy_cores, threads_for_crowded_cores, using_threads
 from ..runtime.gpu_faults import is_out_of_gpu_memory
-from ..runtime.hardware import join_ranks
+from ..runtime.hardware import Hardware, join_ranks
 from ..runtime.progress import log, show_messages
 from ..storage.checkpoint import Checkpoints, RunState
 from ..storage.models import save_model, whole_weights, write_weights
@@ -72,7 +72,8 @@ def train_resolved(
         try:
             earlier = ranks.on_first(lambda: folder.claim(recipe, data))
             if not (earlier and earlier["finished"]):
-                run_into(folder, experiment, earlier, continuation or first_task)
+                with using_threads(threads_for(experiment.hardware, earlier)):
+                    run_into(folder, experiment, earlier, continuation or first_task)
             elif lost := ranks.on_first(folder.lost_files):
                 log.warning("This run has finished, but these files are missing or damaged: %s", ", ".join(lost))
             summary = ranks.on_first(folder.summary)
@@ -119,6 +120,16 @@ def require_ranks_to_agree(experiment: Experiment) -> None:
             raise UserError(f"rank 0 has another recipe than rank {rank} ({'; '.join(differences)}): give all the same")
         if differences := data_differences(first_data, data):
             raise UserError(f"rank 0 has other {differences[0]} than rank {rank}: give every node the same files")
+
+
+def threads_for(hardware: Hardware, earlier: Summary | None) -> int | None:
+    """Their number affects rounding, so it is chosen as a run begins, and holds for its resumes."""
+    if hardware.device.type == "cpu" and ranks.count() == 1:
+        cut = earlier["provenance"]["hardware"].get("threads_cut_to") if earlier else threads_for_crowded_cores()
+        if cut:
+            log.info("The cores were busy when this run began, so it uses %d thread(s).", cut)
+        hardware.threads_cut_to = cut
+    return hardware.threads_cut_to
 
 
 def run_into(

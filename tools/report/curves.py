@@ -67,6 +67,8 @@ def epoch_curves(run: Run) -> dict[str, Points]:
     """Of each task's first phase, as the later ones train other losses. Task i spans x from i - 1/2 to i + 1/2."""
     with (run.path / "metrics.parquet").open("rb") as file:
         table = pq.ParquetFile(file).read(use_threads=False)
+    if not table.num_columns:  # a method that trains nothing
+        return {}
     if not (table.num_rows and set(table.column_names) >= NOT_PLOTTED):
         raise ValueError("it holds no epochs")
     phases = np.array(table["phase"].to_pylist())
