@@ -21,11 +21,9 @@ def temporary_feature_cache(tmp_path_factory):
     os.environ.pop("ONWARD_FEATURES_GB", None)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # each phase ends with a collection, which would walk through every imported module
-
-
 def pytest_runtest_setup(item):
+    gc.collect()
+    gc.freeze()  # or each collection would walk through all that imports and earlier tests have left
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

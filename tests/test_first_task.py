@@ -1,7 +1,5 @@
 """A shared first task gives each run, bit for bit, what it would have trained itself."""
 
-import gc
-
 import pytest
 from launching import EXHAUSTIVE
 from test_resume import outcome
@@ -46,13 +44,6 @@ if EXHAUSTIVE:
 def planned(name, keys, root, out="unused"):
     recipe = load_recipe(name, tiny.overrides(name, root, out, TWO | keys))
     return recipe, plan_tasks(recipe, open_datasets(recipe))
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    gc.freeze()  # or each phase's collection would walk through every imported module
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

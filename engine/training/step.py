@@ -47,6 +47,7 @@ class Step:
     def __init__(self, method: Method, phase: Phase, hardware: Hardware, resumed: OptimizerState) -> None:
         self.hardware, self.phase, self.parameters = hardware, phase, phase.trained
         self.names = {parameter: name for name, parameter in method.named_parameters()}
+        self.holds_resources = hardware.device.type != "cpu" or hardware.deepspeed or ranks.count() > 1
         self.moments = moments_of(phase.optimization)
         self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self.totals: Losses = {}  # each term, summed over steps on the device
@@ -66,7 +67,7 @@ class Step:
     def prepare(self, module: PhaseModule, ages: Mapping[Any, float]) -> tuple[Any, torch.optim.Optimizer]:
         optimizer = make_optimizer(self.phase, ages=ages)
         initialise_state(optimizer, self.phase.optimization, [group["params"] for group in optimizer.param_groups])
-        return self.hardware.accelerator.prepare(module), optimizer
+        return self.hardware.accelerator.prepare(module) if self.holds_resources else module, optimizer
 
     def __call__(self, images: Views, targets: Tensor) -> None:
         loss, terms = self.module(images, targets)
@@ -98,4 +99,5 @@ class Step:
 
     def close(self) -> None:
         del self.module
-        self.hardware.accelerator.free_memory()
+        if self.holds_resources:  # the collection that frees them can take longer than a short phase
+            self.hardware.accelerator.free_memory()

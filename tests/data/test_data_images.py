@@ -7,7 +7,7 @@ import pytest
 from data_helpers import assert_same_images, contents, images_of, photo, picture, save
 from PIL import Image
 
-from onward.data import convert, open_dataset
+from onward.data import Encoding, convert, open_dataset
 from onward.data.pixels import to_rgb
 from onward.tools.cli import main
 
@@ -56,7 +56,9 @@ def test_real_odd_images(shared, tmp_path):
     for split in ("train", "val"):
         shutil.copytree(shared / "data/odd-images", tmp_path / "images" / split / "odd")
     lossless = {"max_side": 1024, "lossless_side": 1024}
-    found = images_of(convert(tmp_path / "images", tmp_path / "shards", **lossless, allow_test_copies=True).train)
+    found = images_of(
+        convert(tmp_path / "images", tmp_path / "shards", encoding=Encoding(**lossless), allow_test_copies=True).train
+    )
     assert_same_images(found, images_of(open_dataset(tmp_path / "images", allow_test_copies=True).train))
     images = {path.name: image.astype(float) for path, image in zip(files, found, strict=True)}
     for name in images:

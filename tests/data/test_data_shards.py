@@ -133,7 +133,7 @@ def test_a_copy_of_the_source_is_not_something_else(folder, shards, clean_shards
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"classes": 2}, "other classes"), ({"jpeg_quality": 50}, "encoding"), ({}, "other images")],
+    [({"classes": 2}, "other classes"), ({"encoding": Encoding(jpeg_quality=50)}, "encoding"), ({}, "other images")],
 )
 def test_other_shards_are_replaced_only_when_asked(folder, shards, options, message):
     save(folder / "train/ant/9.png", picture(9))

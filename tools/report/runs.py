@@ -30,6 +30,7 @@ NEEDED_KEYS: Keys = {
 }
 # What a run did in place of the keys that were added after it. Those that are null by default need no entry.
 NEWER_KEYS: Keys = {"data.allow_test_copies": False, "model.frozen": False, "train.groups": []}
+NEWER_KEYS |= {"memory.round_down": False, "model.head_init": "torch"}
 NEWER_OPTIMIZER_KEYS: Keys = {"micro_batches": 1, "betas": [0.9, 0.999], "eps": 1e-8, "schedule_by": "epoch"}
 
 
