@@ -235,7 +235,7 @@ main(sys.argv[1:])
 def test_a_kill_leaves_no_shards_and_no_workers(folder, tmp_path):
     script = """
 import pathlib, sys, time, numpy
-from onward.data import Encoding, convert, parallel
+from onward.data import convert, parallel
 parallel.cores = lambda: 2
 root = pathlib.Path(sys.argv[1])
 class Slow:
@@ -282,7 +282,7 @@ def test_a_worker_that_dies_is_an_error_and_not_a_hang(tmp_path):
 def test_ctrl_c_gives_one_message_and_leaves_nothing(folder, tmp_path):
     script = """
 import os, pathlib, signal, sys, time
-from onward.data import Encoding, parallel
+from onward.data import parallel
 from onward.data.shards import writing
 from onward.tools.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
