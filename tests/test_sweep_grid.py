@@ -132,7 +132,7 @@ def test_mistakes_in_a_file_are_named(tmp_path, text, message):
 def test_mistakes_in_arguments_are_named(tmp_path):
     (tmp_path / "digits.yaml").write_text("extends: c100_il")
     for argv, message in {
-        (): "shipped sweeps: marczak_b1",
+        (): "shipped sweeps: .*marczak_b1",
         ("murata_tabel5",): "Did you mean 'murata_table5'",
         ("murata_co2l", "digits"): "give it alone",
         ("digits", "--seeds", "one"): "seeds.0 is impossible",
