@@ -159,6 +159,10 @@ class Wrapper(nn.Module):
         return {**own, **added}
 
 
+def grows(method: Method) -> bool:
+    return type(method).grow is not Method.grow
+
+
 def saved_name(name: str) -> str:
     """In saved models and in `train.groups`, a wrapper's modules stand beside the method's."""
     return name.removeprefix("wrapper.")

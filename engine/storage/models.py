@@ -5,7 +5,6 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from .. import ranks
 from ..errors import UserError, described
 from ..loading.building import build_method
-from ..methods.base import Method, saved_name
+from ..methods.base import Method, grows, saved_name
 from ..methods.task import Plan
 from ..models.heads import ClassRows
 from ..models.watching import Operands
@@ -121,15 +120,10 @@ def save_model(folder: RunFolder, index: int, state: MethodState, trained: Colle
         homes[place] = home
         if home[0] == index:
             weights[names[place]] = tensor
-    write_whole(
-        path.with_suffix(".pt"), {"format": 2, **blueprint(state, snapshot), "homes": homes, "by_content": by_content}
-    )
-    write_weights(path, weights)
-
-
-def blueprint(state: MethodState, snapshot: Snapshot) -> dict[str, Any]:
     grown = [(classes.start, classes.stop) for classes in state.grown]
-    return {"grown": grown, "snapshot": vars(snapshot)}
+    rest = {"format": 2, "grown": grown, "snapshot": vars(snapshot), "homes": homes, "by_content": by_content}
+    write_whole(path.with_suffix(".pt"), rest)
+    write_weights(path, weights)
 
 
 def load_method(
@@ -154,7 +148,8 @@ def load_method(
         for start, stop in layout["grown"]:
             state.grow(range(start, stop))
         snapshot.tensors |= {place: files.get(task, weights)[name] for place, (task, name) in layout["homes"].items()}
-        require_fit(state, snapshot, path)
+        outside_wrapper = {place for place in state.registered() if saved_name(place) == place}
+        require_fit(state, snapshot, path, [place for place in saved_names(state.method) if place in outside_wrapper])
         state.restore(snapshot)
     except (LookupError, AttributeError, RuntimeError) as error:
         raise misfit(path, described(error)) from None
@@ -180,16 +175,12 @@ def released_method(
     return method.eval()
 
 
-def require_fit(state: MethodState, snapshot: Snapshot, path: Path, needed: Sequence[str] | None = None) -> None:
+def require_fit(state: MethodState, snapshot: Snapshot, path: Path, needed: Sequence[str]) -> None:
     present = state.registered()
-    for place in (
-        [name for name in saved_names(state.method) if name in present and saved_name(name) == name]
-        if needed is None
-        else needed
-    ):
+    for place in needed:
         if place not in snapshot.tensors and snapshot.kinds.get(place) != "absent":
             raise misfit(path, f"it lacks `{place}`")
-    for place, tensor in () if state.grows else snapshot.tensors.items():
+    for place, tensor in () if grows(state.method) else snapshot.tensors.items():
         if place not in snapshot.resized and (place not in present or present[place].shape != tensor.shape):
             raise misfit(path, f"at `{place}`")
 

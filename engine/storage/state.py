@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..errors import BrokenRule, described
 from ..loading.building import adopt_layers
-from ..methods.base import Method
+from ..methods.base import Method, grows
 from ..models.watching import addresses
 from ..runtime.seeding import seeded
 from .packing import Packed, Packer, Unpacker
@@ -42,7 +42,6 @@ class MethodState:
 
     def __init__(self, method: Method) -> None:
         self.method, self.own_module = method, type(method).__module__
-        self.grows = type(method).grow is not Method.grow
         self.grown: list[range] = []
         self.constants: dict[str, Any] = {}
         self.forms: dict[str, tuple] = {}
@@ -60,7 +59,7 @@ class MethodState:
         """For the next task."""
         task, device = len(self.grown), self.device
         self.grown.append(classes)
-        if not self.grows:
+        if not grows(self.method):
             return
         self.resized = self.present_resized()
         with seeded(self.method.recipe.seed, GROWTH, task):

@@ -18,7 +18,7 @@ from ..evaluation.classification import ClassificationEvaluator
 from ..evaluation.features import TaskReader
 from ..evaluation.representation import RepresentationEvaluator
 from ..loading.building import build_method
-from ..methods.base import Method, saved_name
+from ..methods.base import Method, grows, saved_name
 from ..methods.incremental.memory import Exemplars
 from ..methods.task import Plan, Task
 from ..recipe import Evaluation, Optimization, Recipe
@@ -124,7 +124,7 @@ def refuse_mismatches(recipe: Recipe, tasks: TaskSequence, method: Method) -> No
         where = "on each rank with train.batch_norm=per_rank" if train.batch_norm == "per_rank" else "in a micro-batch"
         raise UserError(f"BatchNorm needs two images {where}: raise train.batch_size")
     parameters = [saved_name(name) for name, parameter in method.named_parameters() if parameter.requires_grad]
-    for pattern in (group.parameters for group in train.groups) if type(method).grow is Method.grow else ():
+    for pattern in () if grows(method) else (group.parameters for group in train.groups):
         if not any(fnmatchcase(parameter, pattern) for parameter in parameters):
             hint = suggestion(pattern, {f"{parameter.partition('.')[0]}.*" for parameter in parameters})
             raise UserError(f"train.groups: no trained parameter's name matches '{pattern}'. {hint}")

@@ -11,7 +11,7 @@ import torch
 
 from ..data.pixels import FULL_DEPTH
 from ..errors import UserError
-from ..methods.base import Method
+from ..methods.base import grows
 from ..models.weights import backbone_weights
 from ..recipe import Model, Recipe
 from ..runtime.files import replace_together, require_writable, typed_path
@@ -39,7 +39,6 @@ def export(
     require_writable(out)
     trained, predictor = folder.recipe(), load(run, task, code_digest)
     method, recipe = predictor.method, predictor.method.recipe
-    has_grown = type(method).grow is not Method.grow
     card = {
         "onward_export_format": FORMAT,
         "task": task,
@@ -48,7 +47,7 @@ def export(
         "class_names": predictor.class_names,
         "preprocessing": preprocessing(recipe, folder.summary()["provenance"]["data"]),
         "backbone": {
-            "loads_into": None if has_grown else stock_architecture(recipe.model),
+            "loads_into": None if grows(method) else stock_architecture(recipe.model),
             "features": method.backbone.feature_width,
         },
         "recipe": trained.model_dump(mode="json"),

@@ -9,6 +9,7 @@ import numpy as np
 from ..data.scenario import Stage, TaskSequence
 from ..errors import BrokenRule, described
 from ..loading.building import build_method
+from ..methods.base import grows
 from ..methods.phase import Phase
 from ..recipe import Recipe
 from ..runtime.progress import log
@@ -31,7 +32,7 @@ def rehearsed_phases(recipe: Recipe, tasks: TaskSequence) -> Generator[tuple[Pha
                     try_step(trial.method_state, phase, feed, trial.hardware)
                 yield phase, feed
         snapshot = trial.method_state.snapshot()
-    if trial.method_state.grows:
+    if grows(trial.method):
         refuse_unrepeatable_growth(trial, snapshot)
 
 
