@@ -22,13 +22,14 @@ from ..training.feed import Feed, epoch_order
 from .frozen import frozen_features, is_cacheable
 
 PIXELS_PER_BATCH = {"cpu": 2**16, "cuda": 2**21}  # what fits a CPU's cache; what fills a GPU
+FEWEST_IMAGES = 16  # in a batch, or a large network spends its time on reading and casting its weights
 WALKS = 2**20  # sets the keys of their augmentation apart from those of the phases
 
 
 @torch.no_grad()
 def extract(method: Method, hardware: Hardware, feed: Feed, samples: np.ndarray, view: View) -> Tensor:
     """One fp32 row per sample, the same on all ranks. The method is in evaluation mode, and is left as it was."""
-    per_rank = max(1, PIXELS_PER_BATCH[hardware.device.type] // feed.data.image_size**2)
+    per_rank = max(FEWEST_IMAGES, PIXELS_PER_BATCH[hardware.device.type] // feed.data.image_size**2)
     batch = min(per_rank, 512) * ranks.count()
     is_voting = isinstance(method, Prompting) and method.votes  # its results then depend on the batch
     own_batch = method.recipe.train.batch_size if is_voting else batch
