@@ -17,6 +17,8 @@ from .kernels.pairwise import gather_rows
 
 T = TypeVar("T")
 
+OWN_ROWS_FROM = 8192  # with fewer, computing all rows takes less time than the collective that sharing them needs
+
 
 class _Company:
     alone = False
@@ -59,6 +61,14 @@ def whole_batch(rows: Tensor) -> Tensor:
     return _gather(rows, count()) if count() > 1 else rows
 
 
+def over_all_pairs(loss: Callable[..., Tensor], *rows: Tensor, **options: Any) -> Tensor:
+    """A pairwise loss of `onward.kernels` over the global batch. Its tensors hold this rank's rows."""
+    if count() > 1 and count() * len(rows[0]) >= OWN_ROWS_FROM:
+        return loss(*rows, **options, group=dist.group.WORLD)
+    gathered = {name: whole_batch(one) if isinstance(one, Tensor) else one for name, one in options.items()}
+    return loss(*map(whole_batch, rows), **gathered)
+
+
 def largest(value: int) -> int:
     """The largest of every rank's `value`, agreed among the hosts without waiting for any device."""
     if count() == 1:
@@ -93,6 +103,12 @@ def _hosts() -> Any:
     return dist.new_group(backend="gloo")
 
 
+@cache
+def group_names() -> tuple[str, str]:
+    """Of two process groups that span all ranks. The collectives of one do not queue behind those of the other."""
+    return dist.distributed_c10d._get_default_group().group_name, dist.new_group().group_name
+
+
 def on_first(action: Callable[[], T]) -> T:
     """Run `action` on rank 0 alone. Every rank gets its result, or its `UserError`."""
     if count() == 1:
@@ -124,6 +140,7 @@ def errors_told_once() -> Iterator[None]:
 def leave() -> None:
     if dist.is_initialized():
         _hosts.cache_clear()
+        group_names.cache_clear()
         dist.destroy_process_group()
 
 

@@ -27,7 +27,9 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
-Candidate = Literal["fused_norm", "gathered_pooling", "merged_launches"]
+Candidate = Literal[
+    "fused_norm", "gathered_pooling", "merged_launches", "views_ahead", "overlapped_collectives", "interleaved_runs"
+]
 
 HALVES = tuple(0.5 * i for i in range(1, 21))
 
@@ -233,9 +235,9 @@ class Train(Optimization):
     compile: bool | Literal["auto", "aot_eager"] = "auto"
     """`torch.compile` the loss. `auto` does on a GPU only; `aot_eager` traces without generating code."""
     cuda_graph: bool = True
-    """Replay the whole step as one CUDA graph. Applies to runs on one GPU."""
+    """Replay the whole step as one CUDA graph. Applies on one GPU, and with `overlapped_collectives` on several."""
     candidates: Literal["auto"] | tuple[Candidate, ...] = "auto"
-    """Faster paths for a compiled step. `auto` takes those that have passed a trial on this GPU, and `[]` none."""
+    """Faster paths for the step. `auto` takes those that have passed a trial on this GPU, and `[]` none."""
     batch_norm: Literal["global", "per_rank"] = "global"
     """Whether BatchNorm takes its statistics over the whole batch, or over each process's part. `per_rank` needs less
     communication, but the result then depends on the world size."""

@@ -5,8 +5,11 @@ import os
 import torch
 from launching import launched
 
+import tiny
 from onward import ranks
 from onward.models.randomness import uniform_like
+from onward.models.resnet import BLOCKS
+from onward.workflows.compiling_ahead import compile_later_phases
 
 
 def loss(x):
@@ -33,3 +36,25 @@ def compare_with_eager(cache):
 def test_each_rank_gets_its_own_gradient_from_a_cold_and_a_warm_cache(tmp_path):
     for _ in "cold", "warm":
         launched(tmp_path, "ddp", 2, compare_with_eager, tmp_path / "cache")
+
+
+def compile_ahead_or_take_a_step(root, cache, ahead):
+    from torch._dynamo.utils import counters
+
+    os.environ["TORCHINDUCTOR_CACHE_DIR"], BLOCKS["resnet18"] = str(cache), (1,)
+    run = tiny.experiment("c100_il", root, {"train.compile": True})
+    if ahead:
+        compile_later_phases(run.recipe)
+        return
+    for index in 0, 1:
+        with run.task(index) as (task, feed):
+            for phase in run.trainer.phases(task, feed):
+                if index:
+                    next(run.trainer.steps(phase, feed))
+                    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+                    assert not counters["inductor"]["fxgraph_cache_miss"]
+
+
+def test_the_second_task_finds_the_graph_that_was_compiled_ahead(image_root, tmp_path):
+    for ahead in True, False:
+        launched(tmp_path, "ddp", 1, compile_ahead_or_take_a_step, image_root, tmp_path / "cache", ahead)

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import launching
@@ -18,7 +19,7 @@ import tiny
 from onward.storage.checkpoint import Checkpoints
 from onward.storage.run_folder import RunFolder
 from onward.tools.cli import main
-from onward.tools.sweep import command, devices, scheduler
+from onward.tools.sweep import command, devices, scheduler, work
 from onward.training.step import Step
 
 NAME, SHORT = "c100_il", {"scenario.order": [3, 1, 0, 2], "scenario.tasks": None, "train.epochs": 2}
@@ -105,6 +106,45 @@ def test_stopped_sweep_saves_its_runs_and_ends_the_same(sweep, tmp_path, alone, 
     assert outcome(folder / LAST) == alone
 
 
+IN_TURNS = "scenario.increment=1", "train.candidates=[interleaved_runs]", "--no-sharing", "--per-device", "8"
+
+
+def outcome_in_turns(folder):
+    found = outcome(folder)
+    found["summary"]["provenance"]["hardware"]["candidates"].remove("interleaved_runs")
+    return found
+
+
+def note_steps(path):
+    def noting(self, *batch):
+        with path.open("a") as file:
+            print(os.getpid(), threading.get_ident(), file=file)
+        step(self, *batch)
+
+    step, Step.__call__ = Step.__call__, noting
+
+
+def test_runs_that_take_turns_end_as_they_would_alone_and_fail_alone(sweep, tmp_path, alone):
+    folder, prepare = tmp_path / "sweep", [(note_steps, tmp_path / "steps")]
+    output = sweep(*IN_TURNS, "--grid", "train.lr=[1e30,0.02]", "--seeds", "1", "0", prepare=prepare, status=1)
+    processes, threads = zip(*map(str.split, (tmp_path / "steps").read_text().splitlines()), strict=True)
+    assert len(set(processes)) == 1 and len(set(threads[:4])) == 4 and threads[:4] == threads[4:8]
+    assert output.count("training diverged in task 2") == 2 and "2 of 4 run(s) failed" in output
+    assert outcome_in_turns(folder / "c100_il,train.lr=0.02/seed0") == alone
+    log = (folder / "logs/c100_il,train.lr=0.02,seed0.log").read_text()
+    assert log.count("Task 3/3") == 1 and "diverged" not in log and "seed1" not in log
+
+
+def test_runs_that_take_turns_are_saved_at_a_signal_and_outlive_a_fault(sweep, tmp_path, alone):
+    words, folder = (*IN_TURNS, "--seeds", "1", "0"), tmp_path / "sweep"
+    sweep(*words, prepare=[(signal_the_sweep_at_step, 5, signal.SIGTERM)], status=143)
+    wait_for_jobs_to_end(folder)
+    assert [Checkpoints(path).load().phases[-1].steps for path in sorted(folder.glob("*/*/checkpoints"))] == [2, 3]
+    output = sweep(*words, prepare=[(fail_once, tmp_path / "marker", RuntimeError("an illegal memory access"))])
+    assert re.findall(r"(\S+) was cut short", output) == ["c100_il/seed1"]
+    assert outcome_in_turns(folder / "c100_il/seed0") == alone
+
+
 def test_failure_is_named_and_stops_no_other_run(sweep, tmp_path):
     output = sweep("scenario.increment=2", "--grid", "train.lr=[1e30,0.1]", "--per-device", "1", status=1)
     assert re.search(r"FAILED c100_il,train.lr=1e\+30/seed0: training diverged in task 2", output)
@@ -168,7 +208,7 @@ def pretend_to_train():
         print("sees", os.environ.get("CUDA_VISIBLE_DEVICES"), "with", torch.get_num_threads(), flush=True)
         print("compiles on", torch._inductor.config.compile_threads, flush=True)
 
-    scheduler.train_resolved, scheduler.scores_of = train, lambda job: ""
+    work.train_resolved, scheduler.scores_of = train, lambda job: ""
 
 
 def first_wave(output):
@@ -196,7 +236,7 @@ def test_runs_divide_the_cores(sweep, tmp_path, seeds, at_once, threads):
 
 
 def pretend_to_train_first_tasks():
-    scheduler.FirstTask.train = lambda *_: None
+    work.FirstTask.train = lambda *_: None
 
 
 def test_other_runs_go_ahead_of_those_that_wait_for_a_first_task(sweep, tmp_path):

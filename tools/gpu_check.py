@@ -1,4 +1,4 @@
-"""`make gpu-check`: the GPU tests and benchmarks in under ten minutes, into one JSON file and one log."""
+"""`make gpu-check`: the GPU tests and benchmarks in ten minutes, or twenty on several cards, into two files."""
 
 import argparse
 import json
@@ -19,10 +19,12 @@ from filelock import FileLock
 
 from ..data.parallel import cores
 from ..errors import UserError, exit_on_user_error
+from ..runtime.candidates import JOINT
 from .bench.report import Figures, machine, one_line, write_json
 
 # Seconds from the start. The tests run while the training benchmark compiles; whatever is timed has the GPU to itself.
 READY_BY, TRAINING_BY, KERNELS_BY = 330, 470, 570
+COLLECTIVES_BY, SCALING_BY = 900, 1200  # with several cards
 RECIPES = ["c100_podnet_ours", "c100_barlow method.strategy=cassle", "in100_simclr"]
 KERNELS = "--no-compile --rows 256 8192 --widths 128 --maps cifar --jobs 1"
 # The same stages, small enough for a CPU.
@@ -98,9 +100,20 @@ class Check:
             self.finish(training, TRAINING_BY)
             kernels = SMALL_KERNELS if self.rehearse else KERNELS
             self.finish(self.bench("kernels", ["kernels", *kernels.split()]), KERNELS_BY)
+            if torch.cuda.device_count() > 1:
+                self.scaling(torch.cuda.device_count())
         finally:
             for stage in self.stages:
                 stage.stop()
+
+    def scaling(self, cards: int) -> None:
+        """The ranks' joint trial, and then one recipe of the training benchmark again, on all cards."""
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={cards}"]
+        trial = [*launcher, "-m", "onward.workflows.trials", JOINT, "bf16"]
+        self.finish(self.start("collectives", trial, self.scratch / "collectives.json"), COLLECTIVES_BY)
+        result = self.scratch / "scaling.json"
+        bench = [*launcher, "--no-python", sys.executable, *ONWARD, "bench", RECIPES[-1], "--against=none"]
+        self.finish(self.start("scaling", [*bench, f"--json={result}"], result), SCALING_BY)
 
     def tests(self) -> Stage:
         result = self.scratch / "tests.xml"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from onward.runtime.candidates import CANDIDATES
+from onward.runtime.candidates import CANDIDATES, JOINT
 from onward.tools.gpu_check import ONWARD, SMALL_RECIPE, gpu_tests
 
 BENCH_ALONE = str(Path(__file__).with_name("bench_alone.py"))
@@ -54,7 +54,7 @@ def queue(data: Path, work: Path, rehearse: bool) -> list[Item]:
         return Item(name, minutes, [*arguments, *([f"--json={result}"] if alone else [])], result, cifar, alone)
 
     def trial(candidate: str) -> Item:
-        arguments = ["-m", "onward.workflows.trials", candidate, "cuda:0", "bf16"]
+        arguments = ["-m", "onward.workflows.trials", candidate, "bf16"]
         return Item(f"trial-{candidate}", 3, arguments, work / "none.json", alone=True)
 
     short_digits = ["digits", "scenario.tasks=2", "train.epochs=2", "method.balance_epochs=1"]
@@ -71,7 +71,7 @@ def queue(data: Path, work: Path, rehearse: bool) -> list[Item]:
         run("nccl-one-rank", 3, one_rank, short_digits),
         *(bench(recipe, 4, alone=False) for recipe in ("in100_podnet_ours", *SPEED_TABLE)),
         bench("in100_podnet_ours", 2, alone=True),
-        *(trial(candidate) for candidate in CANDIDATES if not rehearse),
+        *(trial(candidate) for candidate in CANDIDATES if candidate != JOINT and not rehearse),
         *(bench(recipe, 2, alone=True) for recipe in SPEED_TABLE),
         full("c100_slmlp", 6, 61.9),
         full("c100_barlow method.strategy=cassle", 22, 58.6, alone=True),

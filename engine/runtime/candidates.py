@@ -14,6 +14,8 @@ from ..recipe import Candidate
 from .files import cache_folder, replacing
 
 CANDIDATES: tuple[Candidate, ...] = get_args(Candidate)
+JOINT: Candidate = "overlapped_collectives"  # all ranks hold its trial together
+INTERLEAVED: Candidate = "interleaved_runs"
 
 
 class InUse:
@@ -22,13 +24,17 @@ class InUse:
     fused_norm = False  # BatchNorm, its ReLU and a gate as one multiply-add, with Triton's reductions
     gathered_pooling = False  # the stem's max-pooling with a backward pass that fuses
     merged_launches = False  # small kernels that do not depend on each other share a launch
+    views_ahead = False  # the next batch's views are made on a side stream
+    overlapped_collectives = False  # merged collectives, and gradients averaged during the backward pass
+    interleaved_runs = False  # a sweep's runs share a GPU from one process
 
 
 class Card(NamedTuple):
-    """A device, and the precision that it computes in."""
+    """A device, the precision that it computes in, and how many work together."""
 
     device: torch.device
     dtype: torch.dtype
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,15 @@ class Verdict:
 def use(candidates: Collection[str]) -> None:
     for name in CANDIDATES:
         setattr(InUse, name, name in candidates)
-    if candidates:  # or every run would trace their backward passes anew
+    if InUse.fused_norm or InUse.gathered_pooling:  # or every run would trace their backward passes anew
         torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
 
 
 def verdict_path(name: str, card: Card) -> Path:
     """Another card, or another version of anything that makes its kernels, needs a trial of its own."""
     model = torch.cuda.get_device_name(card.device) if card.device.type == "cuda" else card.device.type
-    setting = json.dumps([model, str(card.dtype), torch.__version__, version("triton"), version("onward")])
+    ranks = card.ranks if name == JOINT else 1
+    setting = json.dumps([model, ranks, str(card.dtype), torch.__version__, version("triton"), version("onward")])
     return cache_folder() / "candidates" / f"{name}-{hashlib.sha256(setting.encode()).hexdigest()[:12]}.json"
 
 

@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..recipe import Train
 from . import candidates
 from .network import choose_gloo_interface
+from .turns import is_taking_turns
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MOST_GRAPHS = 10_000
@@ -52,24 +53,44 @@ class Hardware:
         self.dtype = DTYPES[self.precision]
         compiles = on_gpu if train.compile == "auto" else train.compile
         self.compiler = {False: None, True: "inductor", "aot_eager": "aot_eager"}[compiles]
-        self.cuda_graph = train.cuda_graph and on_gpu and self.accelerator.distributed_type == DistributedType.NO
+        self.may_capture = train.cuda_graph and on_gpu
         self.zero_stage = self.configure_deepspeed() if self.deepspeed else 0
         if self.compiler and ranks.count() > 1:
             torch._dynamo.config.optimize_ddp = False  # it would cut the graph at each of DDP's buckets
         if self.compiler:  # a network that grows has a graph for each task
             torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MOST_GRAPHS
+            # So that a graph which is compiled ahead, and never run, still reaches the cache.
+            torch._functorch.config.force_non_lazy_backward_lowering = True
         self.threads_cut_to: int | None = None
-        self.card = candidates.Card(self.device, self.dtype)
+        self.card = candidates.Card(self.device, self.dtype, ranks.count())
         self.tries_candidates = train.candidates == "auto" and on_gpu and self.compiler == "inductor"
-        self.candidates: list[str] = [] if train.candidates == "auto" or not self.compiler else [*train.candidates]
+        self.candidates: list[str] = [] if train.candidates == "auto" else [*filter(self.suits, train.candidates)]
         self.take_candidates()
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = self.precision != "fp32"  # PyTorch would round fp32 convolutions
 
+    @property
+    def cuda_graph(self) -> bool:
+        is_alone = self.accelerator.distributed_type == DistributedType.NO
+        return self.may_capture and (is_alone or candidates.JOINT in self.candidates)
+
+    def suits(self, candidate: str) -> bool:
+        """Whether it can act in this run."""
+        match candidate:
+            case "overlapped_collectives":
+                return self.compiler == "inductor" and ranks.count() > 1 and not self.deepspeed
+            case "merged_launches":  # it reorders kernels, which several ranks must not do each in their own way
+                return self.compiler == "inductor" and ranks.count() == 1
+            case "interleaved_runs":
+                return is_taking_turns()
+            case "views_ahead":  # its one side stream would tie interleaved runs together
+                return self.device.type == "cuda" and not is_taking_turns()
+        return self.compiler is not None
+
     def take_candidates(self) -> None:
         """All ranks must compile the same graph, so they take only what every card has accepted."""
         if self.tries_candidates:
-            first, *others = ranks.from_each(candidates.accepted_on(self.card))
+            first, *others = ranks.from_each([*filter(self.suits, candidates.accepted_on(self.card))])
             self.candidates = [name for name in first if all(name in accepted for accepted in others)]
         candidates.use(self.candidates)
 

@@ -16,8 +16,9 @@ class Stopped(SystemExit):
 class StopSignals:
     """During training a signal waits for a checkpoint. Elsewhere, or at a second Ctrl-C, the run ends at once."""
 
+    received = 0  # the class's own is for runs on other threads than the main one
+
     def __init__(self) -> None:
-        self.received = 0
         self.deferring = False
 
     def receive(self, number: int, _frame: object) -> None:
@@ -35,6 +36,12 @@ class StopSignals:
                 for number in STOP_SIGNALS:
                     previous.callback(signal.signal, number, signal.signal(number, self.receive))
             yield
+
+    @classmethod
+    def relay_to_threads(cls) -> None:
+        """From now on, a signal makes every run in this process stop at its next step."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda received, _: setattr(cls, "received", received))
 
     @contextmanager
     def deferred(self) -> Iterator[None]:

@@ -7,12 +7,18 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..runtime.turns import is_taking_turns
+
 WARM_UP_STEPS = 2  # they compile, autotune and allocate, none of which may happen during a capture
 
 
-@cache
 def capture_stream(device: torch.device) -> torch.cuda.Stream:
-    # One for the process: cuBLAS keeps a workspace for every stream that it has seen.
+    """cuBLAS keeps a workspace for each stream. Graphs that replay side by side must not share one, and others may."""
+    return torch.cuda.current_stream(device) if is_taking_turns() else shared_stream(device)
+
+
+@cache
+def shared_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 

@@ -7,7 +7,7 @@ on any number of ranks, resident or streamed, and after a resume.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -111,6 +111,25 @@ class Feed:
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+
+
+def made_ahead(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """Each batch is rendered on a side stream, beside the step on the batch before it."""
+    main, side = torch.cuda.current_stream(device), rendering_stream(device)
+    side.wait_stream(main)
+    while True:
+        with torch.cuda.stream(side):
+            batch = next(batches, None)
+        main.wait_stream(side)
+        side.wait_stream(main)  # from here on it may reuse the memory of the batch before
+        if batch is None:
+            return
+        yield batch
+
+
+@cache
+def rendering_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @contextmanager

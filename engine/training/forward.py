@@ -21,7 +21,11 @@ def inductor_options() -> dict[str, Any]:
     if ranks.count() > 1:
         # Inductor does not know that our collectives must keep their order, and pads by each rank's own timings.
         options |= {"reorder_for_peak_memory": False, "shape_padding": False}
-    elif InUse.merged_launches:  # which also reorders
+    if InUse.overlapped_collectives:
+        from .collectives import OverlapCollectives  # late, as Inductor is slow to import
+
+        options["post_grad_custom_post_pass"] = OverlapCollectives.of_ranks()
+    if InUse.merged_launches:
         options |= {"combo_kernels": True, "combo_kernel_allow_mixed_sizes": 2}
     return options
 
@@ -31,6 +35,16 @@ def weighed(loss: Loss, weights: Losses, images: Views, targets: Tensor) -> tupl
     terms = {name: term.float() for name, term in loss(images, targets).items()}
     total = torch.stack([weights.get(name, 1) * term for name, term in terms.items()]).sum()
     return total, {name: term.detach() for name, term in {**terms, "loss": total}.items()}
+
+
+def compiled(backend: str | Callable[..., Any]) -> Callable[[Loss, Losses, Views, Tensor], tuple[Tensor, Losses]]:
+    options = inductor_options() if backend == "inductor" else None
+    return torch.compile(weighed, backend=backend, options=options, fullgraph=True, dynamic=False)
+
+
+def weight_tensors(phase: Phase, device: torch.device) -> Losses:
+    """As tensors, other loss weights need no other compiled graph."""
+    return {name: torch.tensor(float(weight), device=device) for name, weight in phase.loss_weights.items()}
 
 
 def micro_batches(images: Views, targets: Tensor, count: int) -> Iterator[Batch]:
@@ -53,17 +67,9 @@ class PhaseModule(nn.Module):
         """`scaled` applies fp16's loss scale."""
         super().__init__()
         self.trained = nn.ParameterList(phase.trained)
-        self.phase, self.autocast, self.scaled, self.weighed = phase, hardware.autocast, scaled, weighed
-        # As tensors, so that other weights need no other compiled graph.
-        self.weights = {name: torch.tensor(float(w), device=hardware.device) for name, w in phase.loss_weights.items()}
-        if hardware.compiler:
-            self.weighed = torch.compile(
-                weighed,
-                backend=hardware.compiler,
-                options=inductor_options() if hardware.compiler == "inductor" else None,
-                fullgraph=True,
-                dynamic=False,
-            )
+        self.phase, self.autocast, self.scaled = phase, hardware.autocast, scaled
+        self.weights = weight_tensors(phase, hardware.device)
+        self.weighed = compiled(hardware.compiler) if hardware.compiler else weighed
 
     def forward(self, images: Views, targets: Tensor) -> tuple[Tensor, Losses]:
         phase = self.phase

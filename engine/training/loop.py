@@ -15,15 +15,17 @@ from ..loading.building import adopt_layers
 from ..methods.phase import Phase
 from ..methods.task import Task
 from ..models.norm import per_rank_statistics
+from ..runtime.candidates import InUse
 from ..runtime.hardware import Hardware
 from ..runtime.progress import progress_bar
 from ..runtime.seeding import seed_of, seed_torch, seeded
+from ..runtime.turns import give_way
 from ..storage.checkpoint import Checkpoints, PhaseState, RunState
 from ..storage.state import MethodState, on_host, overlay
 from .contract import check_form, try_step
 from .cuda_graph import Graphed
 from .engines import prepared_step
-from .feed import Batch, Feed
+from .feed import Batch, Feed, made_ahead
 from .optimizer import learning_rate, set_learning_rate, with_recipe_groups
 from .step import Step
 
@@ -104,7 +106,8 @@ class Trainer:
         done, seed, rate = resumed.steps, seed_of(*key), None
 
         def batches(epoch: int) -> Iterator[Batch]:
-            return feed.epoch(phase, self.method.remembered(), (*key, epoch), done % steps)
+            found = feed.epoch(phase, self.method.remembered(), (*key, epoch), done % steps)
+            return made_ahead(found, feed.device) if InUse.views_ahead else found
 
         def save() -> None:
             state.phases[index] = self.progress(step, resumed, done, before or {})
@@ -130,6 +133,7 @@ class Trainer:
                     seed_torch(seed + done)
                     run(images, targets)
                     done += 1
+                    give_way()
                     if done % steps:
                         yield None
                 if epoch + 1 < options.epochs:

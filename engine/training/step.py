@@ -11,6 +11,7 @@ from .. import ranks
 from ..methods.base import Method
 from ..methods.phase import Losses, Phase
 from ..models.randomness import rank_share
+from ..runtime.candidates import InUse
 from ..runtime.hardware import Hardware
 from ..storage.checkpoint import OptimizerState
 from ..storage.state import on_host, overlay
@@ -67,6 +68,9 @@ class Step:
     def prepare(self, module: PhaseModule, ages: Mapping[Any, float]) -> tuple[Any, torch.optim.Optimizer]:
         optimizer = make_optimizer(self.phase, ages=ages)
         initialise_state(optimizer, self.phase.optimization, [group["params"] for group in optimizer.param_groups])
+        if InUse.overlapped_collectives:  # the compiled backward pass averages the gradients itself
+            ranks.copy_from_first(parameter.detach() for parameter in self.parameters)
+            return module, optimizer
         return self.hardware.accelerator.prepare(module) if self.holds_resources else module, optimizer
 
     def __call__(self, images: Views, targets: Tensor) -> None:

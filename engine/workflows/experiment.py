@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -22,8 +22,10 @@ from ..methods.base import Method, grows, saved_name
 from ..methods.incremental.memory import Exemplars
 from ..methods.task import Plan, Task
 from ..recipe import Evaluation, Optimization, Recipe
+from ..runtime.allocator import reusing_freed_memory
 from ..runtime.hardware import Hardware
 from ..runtime.seeding import seeded
+from ..runtime.turns import is_taking_turns
 from ..storage.checkpoint import Checkpoints, RunState
 from ..storage.state import MethodState
 from ..training.contract import problem_of_batch_size
@@ -47,7 +49,7 @@ class Experiment:
         evaluator = ClassificationEvaluator if self.method.classifies else RepresentationEvaluator
         self.evaluator = evaluator(recipe, tasks, self.hardware)
         self.trainer = Trainer(self.method_state, self.hardware, state=self.state)
-        if self.hardware.compiler:
+        if self.hardware.compiler and not is_taking_turns():
             torch.compiler.reset()  # or every step would first be matched against earlier runs' graphs
 
     def run(
@@ -108,6 +110,7 @@ class Experiment:
         with (
             open_feed(stage.source, held, self.recipe.data, self.hardware) as feed,
             seeded(self.recipe.seed, index + 1),
+            reusing_freed_memory() if self.hardware.device.type == "cpu" else nullcontext(),
         ):
             reader = TaskReader(self.method, self.hardware, feed, index)
             yield Task(index, stage.classes, stage.samples, feed.labels, reader), feed

@@ -22,7 +22,7 @@ TASKS = 2  # the second is the first with a teacher or a memory
 IMAGES_PER_CLASS = 8
 
 
-def rehearsed_phases(recipe: Recipe, tasks: TaskSequence) -> Generator[tuple[Phase, Feed], None, None]:
+def rehearsed_phases(recipe: Recipe, tasks: TaskSequence) -> Generator[tuple[Experiment, Phase, Feed], None, None]:
     stages = [shrunk(stage, 2 * recipe.train.batch_size) for stage in tasks.stages]
     trial = Experiment(recipe, replace(tasks, stages=stages))
     for index in range(min(TASKS, len(stages))):
@@ -30,7 +30,7 @@ def rehearsed_phases(recipe: Recipe, tasks: TaskSequence) -> Generator[tuple[Pha
             for phase in trial.trainer.phases(task, feed):
                 if recipe.has_foreign_code:
                     try_step(trial.method_state, phase, feed, trial.hardware)
-                yield phase, feed
+                yield trial, phase, feed
         snapshot = trial.method_state.snapshot()
     if grows(trial.method):
         refuse_unrepeatable_growth(trial, snapshot)

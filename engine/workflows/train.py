@@ -28,6 +28,7 @@ from ..storage.provenance import Data, data_differences
 from ..storage.run_folder import RunFolder
 from ..storage.summary import Summary
 from ..storage.trackers import Trackers, require_trackers
+from .compiling_ahead import compiling_ahead
 from .continuation import Continuation, save_final_state
 from .experiment import Experiment
 from .first_task import FirstTask
@@ -166,7 +167,11 @@ def run_into(
         folder.finish(summarize(experiment, experiment.state.results, finished=True))
 
     checkpoints = Checkpoints(folder.checkpoints, 60 * recipe.train.checkpoint_minutes, head_start)
-    with checkpoints.active(), Trackers() as trackers:
+    with (
+        checkpoints.active(),
+        Trackers() as trackers,
+        compiling_ahead(experiment, is_new=not (earlier or origin)) as wait_for_graphs,
+    ):
         trackers.start(recipe, folder.path)
         for predictions in experiment.run(checkpoints, trackers.catch_up):
             ranks.on_first(partial(write_task, predictions))
@@ -174,6 +179,7 @@ def run_into(
             result = experiment.state.results[-1]
             scores = describe(result)
             log.info("Task %d/%d, %d classes: %s", experiment.state.task + 1, stages, result["classes"], scores)
+            wait_for_graphs()
     ranks.on_first(finish)
 
 

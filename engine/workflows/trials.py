@@ -1,69 +1,108 @@
-"""A candidate's trial against the proven path: a small gated ResNet's step, for its gradients and its speed.
+"""A candidate's trial against the proven path: some steps of a real recipe, for their gradients and their speed.
 
-It has a process of its own, so that a crash or a hang costs the run nothing but the wait.
+It has a process of its own on each rank that takes part, so that a crash or a hang costs the run nothing but the wait.
 """
 
 import argparse
-import copy
-import statistics
+import os
+import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from filelock import FileLock
 from torch import Tensor
 
 from .. import ranks
+from ..data.scenario import open_datasets, plan_tasks
 from ..errors import UserError
-from ..methods.incremental.gates import GatedResNet
-from ..recipe import Model
-from ..runtime import candidates
-from ..runtime.candidates import CANDIDATES, Card, Verdict, store_verdict, stored_verdict, verdict_path
-from ..runtime.hardware import DTYPES, Hardware
+from ..loading.recipes import load_recipe
+from ..runtime.candidates import (
+    CANDIDATES,
+    INTERLEAVED,
+    JOINT,
+    Card,
+    Verdict,
+    accepted_on,
+    store_verdict,
+    stored_verdict,
+    verdict_path,
+)
+from ..runtime.hardware import DTYPES, Hardware, join_ranks
 from ..runtime.progress import log
-from ..training.cuda_graph import WARM_UP_STEPS, Graphed
-from ..training.forward import inductor_options
+from ..runtime.turns import in_turns
+from ..training.cuda_graph import WARM_UP_STEPS
+from ..training.forward import flat
+from .experiment import Experiment
 
 LIMIT_S = 600
 LONG_RUN_STEPS = 50_000  # several minutes on the fastest cards, so that a trial can pay for itself
 LEAST_SPEED_UP = 1.03
 MOST_ERROR = 2  # times the proven path's, both against uncompiled fp32
+TIMED_STEPS, RUNS_IN_TURNS = 40, 4
+
+# PODNet with the framework. Its weights all but stand still, so its momentum sums the gradients of one network.
+RECIPE = "digits"
+KEYS = {"model.width": 64, "train.epochs": 1, "train.first_lr": 1e-12, "train.keep_momentum": True}
+LARGE = {"data.image_size": 64, "model.stem": "podnet"}
+SMALL = {"data.image_size": 32, "model.backbone": "resnet32"}  # one run leaves most of a GPU idle
+BATCH = 128
+LAUNCH = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 
 
 @dataclass(frozen=True)
-class Setting:
-    device: torch.device
-    dtype: torch.dtype
-    model: Model = Model(gates="two_stream", stem="podnet")  # noqa: RUF009 (it is frozen)
-    batch: int = 128
-    size: int = 64
-    backend: str = "inductor"
-    timed_steps: int = 50
+class Outcome:
+    values: list[Tensor]  # the momentum, and the change in the running statistics
+    started: float
+    ended: float
 
 
-def try_candidates(hardware: Hardware) -> None:
+def try_candidates(hardware: Hardware, for_sweep: bool = False) -> None:
     """Give each candidate that has no verdict on this card its trial, and take those that are accepted."""
-    if hardware.tries_candidates:
-        arguments = [str(hardware.device), hardware.precision]
-        for name in CANDIDATES:
-            command = [sys.executable, "-m", __name__, name, *arguments]
-            ranks.on_first(partial(hold_trial, name, hardware.card, command))
-        hardware.take_candidates()
+    if not hardware.tries_candidates:
+        return
+    for name in CANDIDATES:
+        if hardware.suits(name) or (for_sweep and name == INTERLEAVED):
+            trial = partial(hold_trial, name, hardware.card, [sys.executable, "-m", __name__, name, hardware.precision])
+            if name != JOINT:
+                ranks.on_first(partial(trial, environment_alone()))
+            elif not all(ranks.from_each(stored_verdict(name, hardware.card))):
+                trial(environment_together())
+    hardware.take_candidates()
 
 
-def hold_trial(name: str, card: Card, command: Sequence[str], limit_s: float = LIMIT_S) -> None:
+def environment_alone() -> dict[str, str]:
+    return {key: value for key, value in os.environ.items() if key not in LAUNCH and not key.startswith("ACCELERATE_")}
+
+
+def environment_together() -> dict[str, str]:
+    """The same ranks meet again, at a port of their own."""
+
+    def free_port() -> int:
+        with socket.create_server(("", 0)) as server:
+            return server.getsockname()[1]
+
+    return os.environ | {"MASTER_PORT": str(ranks.on_first(free_port)), "TORCHELASTIC_USE_AGENT_STORE": "False"}
+
+
+def hold_trial(
+    name: str, card: Card, command: Sequence[str], environment: Mapping[str, str], limit_s: float = LIMIT_S
+) -> None:
     """`command` stores the verdict. If it fails to, the candidate has failed."""
     path = verdict_path(name, card)
     try:
-        with FileLock(path.with_suffix(".lock")):
-            if stored_verdict(name, card):
+        with nullcontext() if name == JOINT else FileLock(path.with_suffix(".lock")):
+            if name != JOINT and stored_verdict(name, card):
                 return
             log.info("Trying the faster path %s on this GPU. This is done once, and takes a few minutes.", name)
-            failure = failure_of(command, limit_s)
+            failure = failure_of(command, environment, limit_s)
             verdict = stored_verdict(name, card) or Verdict(False, failure)
             if "out of memory" not in verdict.reason:  # which says more about the card's other users
                 store_verdict(name, card, verdict)
@@ -75,80 +114,71 @@ def hold_trial(name: str, card: Card, command: Sequence[str], limit_s: float = L
         log.warning("%s is not used: %s. To try it again, delete %s.", name, verdict.reason, path)
 
 
-def failure_of(command: Sequence[str], limit_s: float) -> str:
+def failure_of(command: Sequence[str], environment: Mapping[str, str], limit_s: float) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=limit_s)
+        done = subprocess.run(command, env=environment, capture_output=True, errors="replace", timeout=limit_s)
     except subprocess.TimeoutExpired:
         return f"its trial took over {limit_s:g} s"
     last_line = done.stderr.strip().rpartition("\n")[2]
     return f"its trial ended with status {done.returncode} ({last_line})"
 
 
-def judged(name: str, setting: Setting) -> Verdict:
-    """On top of the candidates that the card has accepted before it."""
-    torch.manual_seed(0)
-    network = GatedResNet(setting.model).to(setting.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    images = (
-        torch.randn(3 * setting.batch, setting.size, setting.size, 3).to(setting.device, setting.dtype).movedim(-1, 1)
+def judged(name: str, proven: Sequence[str], keys: Mapping[str, Any]) -> Verdict:
+    """On top of the candidates that are proven already."""
+    exact = outcome({**keys, "train.precision": "fp32", "train.compile": False, "train.cuda_graph": False}, ())
+    runs = RUNS_IN_TURNS if name == INTERLEAVED else 1
+    trials = [partial(outcome, {**keys, "seed": seed}, [*proven, name]) for seed in range(runs)]
+    usual = outcome(keys, proven)
+    tried = [done.result() for done in in_turns(trials)] if runs > 1 else [trials[0]()]
+    usual_errors, errors = (
+        torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(one, exact.values, strict=True)])
+        for one in (usual.values, tried[0].values)
     )
-    exact, _ = outcome(copy.deepcopy(network), images.float(), setting, compiled=False)
-    errors, seconds = [], []
-    proven = [other for other in candidates.accepted_on(Card(setting.device, setting.dtype)) if other != name]
-    for used in proven, [*proven, name]:
-        torch.compiler.reset()
-        candidates.use(used)
-        values, step_s = outcome(copy.deepcopy(network), images, setting, compiled=True)
-        errors.append(
-            torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(values, exact, strict=True)])
-        )
-        seconds.append(step_s)
-    if not (errors[1] <= MOST_ERROR * errors[0] + 1e-3).all():
-        found, usual = (f"{float(error.max()):.1e}" for error in reversed(errors))
-        return Verdict(False, f"its gradients or statistics are off by {found}, and the proven path's by {usual}")
-    speed_up = seconds[0] / seconds[1]
+    if not all(ranks.from_each(bool((errors <= MOST_ERROR * usual_errors + 1e-3).all()))):
+        found, expected = (f"{float(one.max()):.1e}" for one in (errors, usual_errors))
+        return Verdict(False, f"its gradients or statistics are off by {found}, and the proven path's by {expected}")
+    seconds = max(one.ended for one in tried) - min(one.started for one in tried)
+    speed_up = min(ranks.from_each(runs * (usual.ended - usual.started) / seconds))
     return Verdict(speed_up >= LEAST_SPEED_UP, f"its step is {speed_up:.2f} times as fast as the proven one")
 
 
-def outcome(network: GatedResNet, images: Tensor, setting: Setting, compiled: bool) -> tuple[list[Tensor], float]:
-    """The first step's gradient and change in the running statistics, and the seconds that a step takes."""
+def outcome(keys: Mapping[str, Any], candidates: Sequence[str]) -> Outcome:
+    recipe = load_recipe(RECIPE, {**KEYS, **keys, "train.candidates": [*candidates]})
+    run = Experiment(recipe, plan_tasks(recipe, open_datasets(recipe)))
+    statistics = [*run.method.get_submodule("backbone").buffers()]
+    before, untimed = flat(statistics), WARM_UP_STEPS + 2
 
-    def loss(images: Tensor) -> Tensor:
-        encoding = network(images, ssl_rows=2 * setting.batch)
-        return torch.cat([encoding.features, encoding.ssl_features]).square().mean()
+    def clock() -> float:
+        if run.hardware.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return time.perf_counter()
 
-    options = inductor_options() if setting.backend == "inductor" else None
-    forward = torch.compile(loss, backend=setting.backend, options=options, fullgraph=True) if compiled else loss
+    with run.task(0) as (task, feed):
+        phase = next(run.trainer.phases(task, feed))
+        order = np.random.default_rng(0).choice(task.samples, (1, untimed + TIMED_STEPS, phase.batch_size))
+        steps = enumerate(run.trainer.steps(replace(phase, order=order), feed), 1)
+        started, ended = [clock() for done, _ in steps if done in (untimed, untimed + TIMED_STEPS)]
+    momentum = flat([state["momentum_buffer"] for state in run.state.kept_optimizer.values()])
+    return Outcome([momentum, flat(statistics) - before], started, ended)
 
-    def step(images: Tensor) -> None:
-        network.zero_grad()
-        with torch.autocast(images.device.type, setting.dtype, images.dtype != torch.float32, cache_enabled=False):
-            value = forward(images)
-        (1024 * value).backward()  # as a loss scale, for fp16
 
-    before = torch.cat([buffer.flatten() for buffer in network.buffers()])
-    run = Graphed(step) if images.is_cuda else step
-    run(images)
-    gradient = torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None])
-    values, laps = [gradient, torch.cat([buffer.flatten() for buffer in network.buffers()]) - before], []
-    for _ in range(WARM_UP_STEPS + setting.timed_steps if compiled else 1):
-        started = time.perf_counter()
-        run(images)
-        torch.get_device_module(images.device).synchronize(images.device)
-        laps.append(time.perf_counter() - started)
-    return values, statistics.median(laps)
+def keys_for(name: str, precision: str) -> dict[str, Any]:
+    batch = max(2, BATCH // ranks.count()) * ranks.count()
+    return (SMALL if name == INTERLEAVED else LARGE) | {"train.precision": precision, "train.batch_size": batch}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=CANDIDATES)
-    parser.add_argument("device", type=torch.device)
     parser.add_argument("precision", choices=DTYPES)
     args = parser.parse_args()
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    with torch.cuda.device(args.device):
-        verdict = judged(args.name, Setting(args.device, DTYPES[args.precision]))
-    store_verdict(args.name, Card(args.device, DTYPES[args.precision]), verdict)
+    join_ranks()
+    keys = keys_for(args.name, args.precision)
+    card = Hardware(load_recipe(RECIPE, keys).train).card
+    verdict = judged(args.name, [other for other in accepted_on(card) if other != args.name], keys)
+    store_verdict(args.name, card, verdict)
     print(verdict)
+    ranks.leave()
 
 
 if __name__ == "__main__":

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ... import ranks
 from ...data.scenario import TaskSequence
 from ...loading.building import build_method
+from ...methods.phase import Phase
 from ...recipe import Recipe
 from ...runtime import candidates
+from ...training.collectives import bring_together
 from ...training.forward import weighed
 from ...training.step import in_phase
 from ...workflows.experiment import plan_of
@@ -30,16 +32,9 @@ TABLE = Table(
         "estimated_h100_ms": ("est. ms", 1),
     },
 )
+OF_KERNELS = "fused_norm", "gathered_pooling", "merged_launches"
 # Fitted to the profile of c100_podnet_ours on an H100 in docs/performance.md, but for the cost of a launch: a guess.
 GFLOP_PER_MS, GB_PER_MS, MS_PER_LAUNCH = 476, 2.97, 0.002
-
-
-class Collectives(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        self.count += str(func).startswith("onward.all_")
-        return func(*args, **(kwargs or {}))
 
 
 def count(recipe: Recipe, with_baseline: bool) -> Figures:
@@ -59,7 +54,7 @@ def counted(recipe: Recipe, tasks: TaskSequence, name: str, gflop: float) -> Fig
     labels = torch.zeros(rows, dtype=torch.int64)
     with in_phase(method, phase), ExitStack() as held:
         held.callback(candidates.use, ())
-        candidates.use(candidates.CANDIDATES if name == "candidates" else ())
+        candidates.use(OF_KERNELS if name == "candidates" else ())
         if name == "compiled":
             make_stock(method)
             held.enter_context(using_stock_losses())
@@ -71,10 +66,19 @@ def counted(recipe: Recipe, tasks: TaskSequence, name: str, gflop: float) -> Fig
         figures = {"gb_outside_convolutions": gb, "launches": len(kernels), "estimated_h100_ms": estimate}
         if name != "compiled":  # whose SyncBatchNorm needs a GPU
             method.to("meta")
-            with mock.patch.object(ranks, "count", lambda: 2), Collectives() as collectives:
-                weighed(phase.loss, {}, images.to("meta", torch.float32), labels.to("meta"))[0].backward()
-            figures["collectives"] = collectives.count
+            merged = collectives_of(phase, images.to("meta", torch.float32), labels.to("meta"))
+            figures["collectives"] = len(merged) if name == "candidates" else sum(map(len, merged))
     return figures
+
+
+def collectives_of(phase: Phase, images: Tensor, labels: Tensor) -> list[list]:
+    """On two ranks, in the sets that `overlapped_collectives` merges."""
+
+    def step(images: Tensor, labels: Tensor) -> None:
+        weighed(phase.loss, {}, images, labels)[0].backward()
+
+    with mock.patch.object(ranks, "count", lambda: 2):
+        return bring_together(make_fx(step)(images, labels).graph)
 
 
 def lines(figures: Figures) -> Iterator[str]:

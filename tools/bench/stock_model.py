@@ -3,6 +3,7 @@
 The weights and the method's own code stay. Only the parts that Onward does differently are swapped.
 """
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import kernels, methods
+from ... import kernels, methods, ranks
 from ...methods.incremental.gates import GATED, PLAIN, SSL, GatedBlock, GatedOutput, GatedResNet
 from ...models.mlp import MLP
 from ...models.norm import Norm
@@ -132,6 +133,7 @@ def using_stock_losses() -> Iterator[None]:
     """Wherever a method has imported a fused loss, it finds the stock one."""
     users = [module for name, module in sys.modules.items() if name.startswith(methods.__name__)]
     with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(ranks, "OWN_ROWS_FROM", math.inf))  # stock losses take no group
         for module in users:
             for name in set(kernels.__all__) & set(vars(module)):
                 patches.enter_context(mock.patch.object(module, name, getattr(stock_losses, name)))

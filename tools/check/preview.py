@@ -46,7 +46,7 @@ def show(name: str, overrides: Sequence[str], picture: Path) -> None:
     small = {"train.batch_size": min(recipe.train.batch_size, TRIAL_BATCH), "train.micro_batches": 1}
     first, views, tried = tasks.stages[0], {"test": recipe.test_view}, 0
     with closing(rehearsed_phases(override(recipe, small), tasks)) as phases:
-        for phase, _ in phases if recipe.has_foreign_code else islice(phases, 1):
+        for _, phase, _ in phases if recipe.has_foreign_code else islice(phases, 1):
             views |= {name: view for name, view in recipe.views.items() if view in phase.views and not tried}
             tried += 1
     with open_feed(first.source, shrunk(first, 0).samples, recipe.data, Hardware(recipe.train)) as feed:

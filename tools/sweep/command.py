@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...data.text import bullets
 from ...errors import UserError
+from ...runtime.candidates import INTERLEAVED, accepted_on
 from ...runtime.hardware import Hardware
 from ...runtime.progress import log, show_messages
 from ...runtime.signals import Stopped
@@ -48,9 +49,8 @@ def sweep(args: argparse.Namespace) -> None:
     if cluster and jobs:
         cluster.submit(jobs)
         return
-    if len(jobs) > 1:  # now, while no run shares the card
-        in_a_fork(lambda: try_candidates(Hardware(runs[0].recipe.train)))
-    failed = train(jobs, len(runs), args.per_device) if jobs else []
+    interleaves = len(jobs) > 1 and in_a_fork(lambda: hold_trials(runs[0]))  # now, while no run shares the card
+    failed = train(jobs, len(runs), args.per_device, interleaves) if jobs else []
     for path in {first_task_folder(folder, status) for status in found} - {job.first_task for job in failed}:
         shutil.rmtree(path, ignore_errors=True)
     if failed:
@@ -71,12 +71,19 @@ def describe(folder: Path, runs: list[Run], found: list[Status], jobs: list[Job]
     log.info("%d run(s) in %s: %s.%s", len(runs), folder, states, sharing)
 
 
-def train(jobs: list[Job], runs: int, per_device: int | None) -> list[Job]:
+def hold_trials(run: Run) -> bool:
+    """Returns whether runs that take turns have proved themselves on this machine's card."""
+    hardware = Hardware(run.recipe.train)
+    try_candidates(hardware, for_sweep=True)
+    return INTERLEAVED in accepted_on(hardware.card)
+
+
+def train(jobs: list[Job], runs: int, per_device: int | None, interleaves: bool) -> list[Job]:
     devices = open_devices(runs, per_device)
     places = ", ".join(f"{device.places} on {device}" for device in devices)
     log.info("At once, up to %s, with %d thread(s) each. Logs: %s", places, devices[0].threads, jobs[0].log.parent)
     try:
-        return Scheduler(jobs, devices, large_runs_share=per_device is not None).run()
+        return Scheduler(jobs, devices, per_device, interleaves).run()
     except Stopped:
         log.info("Stopped. The same command goes on from here.")
         raise

@@ -11,6 +11,7 @@ from ...data.scenario import open_datasets
 from ...errors import UserError
 from ...loading.in_vain import refuse
 from ...recipe import Recipe
+from ...runtime.candidates import INTERLEAVED
 from ...storage.placement import refuse_out_inside_data
 from ...storage.provenance import Data
 from ...storage.run_folder import RunFolder
@@ -49,6 +50,18 @@ class Job:
     @property
     def is_small(self) -> bool:
         return self.recipe["data"]["image_size"] <= SMALL_IMAGE_SIZE
+
+    @property
+    def process_settings(self) -> list[Any]:
+        """What PyTorch and Onward set for a whole process."""
+        return [self.recipe["train"][key] for key in ("precision", "compile", "cuda_graph", "candidates")]
+
+    def may_take_turns(self, is_proven: bool) -> bool:
+        """Trackers have one run for a process, and other people's networks may draw from its one CUDA generator."""
+        recipe, asked = self.recipe, self.recipe["train"]["candidates"]
+        is_wanted = is_proven if asked == "auto" else INTERLEAVED in asked
+        is_own = ":" not in recipe["method"]["name"] + recipe["model"]["backbone"]
+        return is_wanted and self.is_small and is_own and not recipe["trackers"]
 
     def waits_for(self, other: "Job") -> bool:
         return self.is_run and not other.is_run and other.first_task == self.first_task

@@ -45,7 +45,7 @@ class Batch:
         try:
             with StopSignals().handled():
                 devices = open_devices(len(self.jobs), len(self.jobs))
-                self.scheduler = Scheduler(self.jobs, devices, large_runs_share=self.per_device is not None)
+                self.scheduler = Scheduler(self.jobs, devices, self.per_device, interleaves=False)
                 failed = self.scheduler.run()
         except Stopped:
             # Saved. To end now could pass for being done, so wait for Slurm to requeue or to kill the job.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...kernels import relation_distill, supcon
 from ...models.heads import LinearHead, among, learning_only
 from ...models.mlp import MLP, Layout
-from ...ranks import whole_batch
+from ...ranks import over_all_pairs
 from ...recipe import Later, MethodOptions, Optimization, Recipe, Search
 from ..base import Scorer
 from ..phase import Losses, Phase
@@ -46,14 +46,14 @@ class Co2L(Baseline):
         return MLP(width, Layout(width, 128, norm=False))
 
     def classification(self, student: Pass, labels: Tensor) -> Tensor:
-        z, labels = whole_batch(student.outputs), whole_batch(labels.repeat(2))
-        tau = self.options.temperature
-        return tau / BASE_TEMPERATURE * supcon(z, labels, temperature=tau, anchors=~self.old[labels])
+        z, labels, tau = student.outputs, labels.repeat(2), self.options.temperature
+        return tau / BASE_TEMPERATURE * over_all_pairs(supcon, z, labels, temperature=tau, anchors=~self.old[labels])
 
     def retention(self, student: Pass, teacher: Pass, labels: Tensor) -> Losses:
-        relations = relation_distill(
-            whole_batch(student.outputs),
-            whole_batch(teacher.outputs),
+        relations = over_all_pairs(
+            relation_distill,
+            student.outputs,
+            teacher.outputs,
             student_temperature=self.options.student_temperature,
             teacher_temperature=self.options.teacher_temperature,
         )

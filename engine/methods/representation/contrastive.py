@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
 from ...kernels import contrastive_distill, supcon
 from ...models.mlp import Layout
-from ...ranks import whole_batch
+from ...models.randomness import global_rows
+from ...ranks import over_all_pairs
 from ..phase import Losses
-from .objective import Distillable, ObjectiveOptions, whole_views
+from .objective import Distillable, ObjectiveOptions
 
 
 class SupCon(Distillable):
@@ -29,17 +29,17 @@ class SupCon(Distillable):
         )
 
     def identities(self, labels: Tensor) -> Tensor:
-        """Images of the global batch are positives where these are equal."""
+        """For this rank's images. Those of the global batch are positives where these are equal."""
         return labels
 
     def objective(self, images: Tensor, z: Tensor, labels: Tensor) -> Losses:
-        identities = self.identities(whole_batch(labels)).repeat(2)
-        return {"contrastive": supcon(torch.cat(whole_views(z)), identities, temperature=self.options.temperature)}
+        identities = self.identities(labels).repeat(2)
+        return {"contrastive": over_all_pairs(supcon, z, identities, temperature=self.options.temperature)}
 
     def distill(self, p: Tensor, z_bar: Tensor) -> Tensor:
-        return contrastive_distill(whole_batch(p), whole_batch(z_bar), temperature=self.options.temperature)
+        return over_all_pairs(contrastive_distill, p, z_bar, temperature=self.options.temperature)
 
 
 class SimCLR(SupCon):
     def identities(self, labels: Tensor) -> Tensor:
-        return torch.arange(len(labels), device=labels.device)
+        return global_rows(labels)
