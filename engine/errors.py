@@ -19,6 +19,10 @@ class UserError(Exception):
         return re.sub(r"(?m)(?<! ) +$", "", super().__str__())  # a line may end in an empty `suggestion`
 
 
+class NoSuchSplit(UserError):
+    """The data has no labelled split of the name that was asked for."""
+
+
 class BrokenRule(UserError):
     """A user's method or backbone does something that could not be compiled, spread over ranks or resumed."""
 

@@ -106,7 +106,8 @@ def _hosts() -> Any:
 @cache
 def group_names() -> tuple[str, str]:
     """Of two process groups that span all ranks. The collectives of one do not queue behind those of the other."""
-    return dist.distributed_c10d._get_default_group().group_name, dist.new_group().group_name
+    other: Any = dist.new_group()
+    return dist.distributed_c10d._get_default_group().group_name, other.group_name
 
 
 def on_first(action: Callable[[], T]) -> T:

@@ -19,10 +19,11 @@ from pydantic import (
 from .errors import suggestion
 from .kernels.augment import View
 
-STANDARD_VIEWS = "weak", "strong", "first", "second", "test", "probe"
+STANDARD_VIEWS = "weak", "strong", "first", "second", "small", "test", "probe"
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Text = Annotated[str, Field(min_length=1)]
+ImageSize = Annotated[int, Field(ge=8, le=1024)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -58,7 +59,7 @@ class Data(Section):
     A list makes each data set one task, in place of `scenario.base`, `increment` and `order`."""
     classes: PositiveInt | str | None = None
     """A named class list, a file of class names, a count, or null for all."""
-    image_size: Annotated[int, Field(ge=8, le=1024)] = 32
+    image_size: ImageSize = 32
     """The width and height of the images that the network sees, in pixels."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     """Subtracted from each channel, on a scale of 0 to 1. Pretrained weights bring their own, as for `std`."""
@@ -85,9 +86,10 @@ class Data(Section):
 
 
 class Scenario(Section):
-    kind: Literal["classes", "data"] = "classes"
+    kind: Literal["classes", "data", "domains"] = "classes"
     """With `classes`, each task brings new classes. With `data`, each brings an equal random share of the images of all
-    classes; there are `tasks` of them, or else as many as `base` and `increment` would make."""
+    classes; there are `tasks` of them, or else as many as `base` and `increment` would make. With `domains`, each
+    entry of the list `data.root` is a task over the first one's classes, matched by name."""
     base: PositiveInt | None = None
     """Classes in the first task. Null means `increment`."""
     increment: PositiveInt = 10
@@ -167,6 +169,8 @@ class Optimization(Section):
     losses over pairs of images then see one part at a time."""
     optimizer: Literal["sgd", "lars", "adam", "adamw"] = "sgd"
     """LARS scales each layer's step, and decays no biases or BatchNorm parameters. AdamW decouples the decay."""
+    lars_vectors: bool = False
+    """Let LARS scale and decay biases and BatchNorm's parameters too."""
     lr: PositiveFloat = 0.1
     """The peak learning rate."""
     momentum: Decay = 0.9
@@ -266,6 +270,10 @@ class MethodOptions(Section):
     view: str = "weak"
     """The entry of `views` that the method trains on."""
 
+    @property
+    def is_shipped(self) -> bool:
+        return ":" not in self.name
+
 
 class Framework(Section):
     alpha: Annotated[Share, Search((0.3, 0.5, 0.7))] = 0.7
@@ -294,11 +302,27 @@ class Evaluation(Section):
     """What is measured on features, beyond what always is."""
 
     online_every: PositiveInt | None = None
-    """Run the fixed k-NN probe every so many epochs."""
+    """Every so many epochs, test the classifier as it stands, or run the fixed k-NN probe if there is none."""
     linear_probe: Annotated[ProbeOptimization | None, Later] = None
     """Train a linear classifier on the last backbone, with the view `probe`; `{}` takes the paper's settings."""
+    label_shares: Annotated[Annotated[list[Share], Field(min_length=1, max_length=20)] | None, Later] = None
+    """Also probe the last backbone with only these shares of each class's labels, such as `[0.01, 0.1]`."""
+    transfer_sizes: Annotated[list[ImageSize] | None, Later] = None
+    """The image size for each entry of `transfer`, or one for all. Null is `data.image_size`."""
     transfer: Annotated[list[Text], Later] = Field(default_factory=list)
     """Other data sets on which to probe the last backbone."""
+
+    @model_validator(mode="after")
+    def sizes_fit(self) -> Self:
+        if (
+            self.transfer
+            and self.transfer_sizes is not None
+            and len(self.transfer_sizes) not in (1, len(self.transfer))
+        ):
+            raise ValueError(
+                f"transfer_sizes must give one size, or one for each of the {len(self.transfer)} data sets"
+            )
+        return self
 
 
 class Recipe(Section):
@@ -319,7 +343,7 @@ class Recipe(Section):
     model: SerializeAsAny[Model] = Model()
     views: dict[str, View] = Field(default_factory=dict)
     """Augmentations by name. `test` is used for evaluation, herding and imprinting. `second` holds only what
-    differs from `first`."""
+    differs from `first`, and `small` is for multi-crop."""
     method: SerializeAsAny[MethodOptions]
     framework: Framework | None = None
     """Murata et al.'s framework around the method, or null."""
@@ -328,7 +352,7 @@ class Recipe(Section):
 
     @property
     def has_foreign_code(self) -> bool:
-        return self.model.is_foreign or ":" in self.method.name
+        return self.model.is_foreign or not self.method.is_shipped
 
     @property
     def test_view(self) -> View:
@@ -348,6 +372,10 @@ class Recipe(Section):
         wanted = {f"method.{key}": name for key, name in self.method if key == "view" or key.endswith("_view")}
         if isinstance(self.data.root, list) and self.scenario.kind == "data":
             raise ValueError("a list in data.root makes each data set a task, so scenario.kind=data cannot apply")
+        if self.scenario.kind == "domains" and len({*self.data.roots}) < max(2, len(self.data.roots)):
+            raise ValueError(
+                "scenario.kind=domains needs a list of different data sets, such as data.root=[real,sketch]"
+            )
         if self.model.is_foreign and (self.model.gates != "none" or self.framework):
             raise ValueError(
                 f"gates, and so the framework, exist only in Onward's ResNets: with {self.model.backbone}, set "

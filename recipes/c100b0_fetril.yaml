@@ -1,4 +1,4 @@
-extends: parts/c100_pycil.yaml
+extends: [parts/c100_pycil.yaml, parts/autoaugment.yaml]
 method: {name: fetril}
 train:
   epochs: 50  # of the head, in each later task

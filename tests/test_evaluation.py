@@ -8,9 +8,10 @@ import torch
 import tiny
 from onward.errors import UserError
 from onward.evaluation import knn as knn_module
-from onward.evaluation.geometry import linear_cka, spectrum
+from onward.evaluation import representation
+from onward.evaluation.geometry import centred, collapse, linear_cka, spectrum
 from onward.evaluation.knn import FIXED, PROBES, knn
-from onward.storage import models
+from onward.storage import checkpoint, models
 from onward.tools.cli import main
 from onward.workflows.evaluate import evaluate, open_run
 
@@ -39,8 +40,8 @@ def test_linear_cka_equals_the_gram_form_and_ignores_rotation_and_scale():
     x, y = torch.randn(2, 30, 6, generator=torch.Generator().manual_seed(0), dtype=torch.double)
     centre = torch.eye(30, dtype=torch.double) - 1 / 30
     a, b = centre @ x @ x.T @ centre, centre @ y @ y.T @ centre
-    assert linear_cka(x, y) == pytest.approx(float((a * b).sum() / (a.norm() * b.norm())))
-    assert linear_cka(x, 3 * x @ torch.linalg.qr(y[:6]).Q + 1) == pytest.approx(1)
+    assert linear_cka(centred(x), centred(y)) == pytest.approx(float((a * b).sum() / (a.norm() * b.norm())))
+    assert linear_cka(centred(x), centred(3 * x @ torch.linalg.qr(y[:6]).Q + 1)) == pytest.approx(1)
 
 
 def test_spectrum():
@@ -170,3 +171,80 @@ def test_eval_needs_no_pretrained_weights(train, tmp_path):
     summary = train("c100_slmlp", keys | {"model.arguments.pretrained_cfg_overlay.file": file})
     file.unlink()
     assert evaluate(tmp_path / "run")["accuracy"] == summary["accuracy"]
+
+
+def test_one_search_gives_each_task_what_a_search_of_its_own_does():
+    generator = torch.Generator().manual_seed(0)
+    bank, queries = torch.randn(700, 6, generator=generator), torch.randn(300, 6, generator=generator)
+    labels = torch.randint(7, (700,), generator=generator)
+    banks, asked = torch.randperm(700, generator=generator).split([3, 150, 547]), torch.arange(300).view(100, 3).T
+    whole, aware = knn(bank, labels, queries, [*zip(banks, asked, strict=True)])
+    assert torch.equal(whole, knn(bank, labels, queries))
+    for rows, own in zip(banks, asked, strict=True):
+        assert torch.equal(aware[:, own], knn(bank[rows], labels[rows], queries[own]))
+
+
+def test_the_probes_of_each_task_stand_in_a_table(train, tmp_path):
+    summary = train("c100_sl")
+    main(["eval", str(tmp_path / "run")])
+    table = pq.read_table(tmp_path / "run/probes.parquet")
+    assert table == pq.read_table(tmp_path / "run/evaluation-probes.parquet") and table.num_columns == 2 + 42
+    assert table["k=20 cosine T=0.07"].to_pylist() == np.ravel(summary["accuracy_matrix"]).tolist()
+    assert (table["task"].to_pylist()[2:4], table["tested_task"].to_pylist()[2:4]) == ([0, 1], [2, 0])
+
+
+def test_checkpoints_write_each_models_test_features_once_and_notice_their_loss(train, tmp_path, monkeypatch):
+    written, write = [], checkpoint.write_whole
+    monkeypatch.setattr(
+        checkpoint, "write_whole", lambda path, content: written.append(path.name) or write(path, content)
+    )
+    tiny.stopped_at(5, lambda: train("c100_sl"))
+    kept = sorted(name for name in written if name.startswith("kept"))
+    assert kept == ["kept-centred_0.tensor", "kept-centred_1.tensor", "kept-class_means.tensor"]
+    (tmp_path / "run/checkpoints" / kept[1]).unlink()
+    assert [task["cka"] for task in train("c100_sl")["tasks"]] == [
+        task["cka"] for task in train("c100_sl", {}, "b")["tasks"]
+    ]
+
+
+def test_a_collapse_shows_in_the_spread_and_the_effective_rank(train, tmp_path):
+    assert collapse(torch.ones(9, 5)) == pytest.approx({"spread": 0, "effective_rank": 1}, abs=1e-4)
+    assert collapse(torch.cat([3 * torch.eye(5), -torch.eye(5)])) == pytest.approx({"spread": 1, "effective_rank": 5})
+    train("c100_simsiam", {"train.epochs": 2, "scenario.tasks": 1})
+    assert [0 < row["spread"] < 1 < row["effective_rank"] for row in tiny.metrics(tmp_path / "run")] == [True] * 2
+
+
+def test_semi_supervised_probes_use_a_share_of_each_class(train):
+    keys = {"label_shares": [0.01, 0.5, 1], "linear_probe": {"epochs": 2, "batch_size": 8}}
+    summary = train("c100_sl", {"evaluation": keys})
+    last = summary["tasks"][-1]
+    assert {share: one["images"] for share, (one,) in last["semi_supervised"].items()} == {
+        "0.01": 6,
+        "0.5": 24,
+        "1": 54,
+    }
+    (whole,) = last["semi_supervised"]["1"]
+    assert (whole["knn"], [whole["linear_probe"]]) == (summary["last"], last["linear_probe"])
+
+
+def test_a_classifier_has_a_curve_within_each_task_and_trains_the_same(train, tmp_path):
+    train("c100_bsce", {"train.epochs": 2}, "plain")
+    summary = train("c100_bsce", {"train.epochs": 2, "evaluation.online_every": 1})
+    assert [row["online_accuracy"] for row in tiny.metrics(tmp_path / "run")][1::2] == summary["accuracy"]
+    assert tiny.distance(tiny.weights(tmp_path / "run"), tiny.weights(tmp_path / "plain")) == 0
+
+
+def test_transfer_banks_the_validation_images_and_takes_its_own_size(train, tmp_path, monkeypatch):
+    root = tiny.write_images(tmp_path / "three", 3, train=5, test=2, seed=1)
+    (tiny.write_images(tmp_path / "more", 3, train=1, test=4, seed=2) / "val").rename(root / "test")
+    found, extract = [], representation.extract
+
+    def noting(method, hardware, feed, samples, view):
+        found.append(
+            (feed.data.image_size, {feed.images.split.name(s).partition("/")[0] for s in samples}, len(samples))
+        )
+        return extract(method, hardware, feed, samples, view)
+
+    monkeypatch.setattr(representation, "extract", noting)
+    train("c100_sl", {"scenario.tasks": 1, "evaluation": {"transfer": [str(root)], "transfer_sizes": [24]}})
+    assert found[-2:] == [(24, {"train", "val"}, 21), (24, {"test"}, 12)]

@@ -55,7 +55,7 @@ UNTRIED = "code_digest method.name data.root data.allow_test_copies train.batch_
 # These may be refused for another reason than that they cannot act.
 MAY_NOT_FIT = (
     "continue_from data.bit_depth data.class_level data.test_split evaluation.* framework method.projector.* "
-    "method.strategy model.gates scenario.kind scenario.skip *.milestones *.schedule"
+    "method.strategy model.gates scenario.kind scenario.skip *.milestones *.schedule *.mixup *.cutmix *.max_area"
 )
 SWITCHES = "*.jitter *.milestones"  # idle alone, but with other idle keys they act
 # Where no rule of thumb gives a value that is allowed, or one that acts at this size.
@@ -72,6 +72,10 @@ OTHER_VALUES = {
     "data.classes": 5,
     "data.test_split": "test",
     "data.validation": 0.4,
+    "*.max_area": 0.95,
+    "evaluation.label_shares": [0.5],
+    "evaluation.transfer_sizes": [12],
+    "method.small_size": 8,
     "evaluation.linear_probe": {"epochs": 1, "batch_size": 8},
     "evaluation.online_every": 1,
     "evaluation.transfer": ["digits"],

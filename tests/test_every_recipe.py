@@ -18,7 +18,10 @@ from onward.storage.checkpoint import Checkpoints
 from onward.training.forward import weighed
 
 CLASSIFIERS = ["c100_finetune", "c100_icarl", "c100_il", "c100_bsce", "c100_ucir", "c100_podnet", "c10_co2l"]
-CROSS_ENTROPY, EMBEDDING = ["sl", "slmlp", "trex"], ["supcon", "simclr", "barlow", "simsiam", "byol", "vicreg"]
+CROSS_ENTROPY, EMBEDDING = (
+    ["sl", "slmlp", "trex"],
+    ["supcon", "simclr", "barlow", "simsiam", "byol", "vicreg", "moco", "swav"],
+)
 PAIRS = [
     *[(f"c100_{name}", strategy) for name in CROSS_ENTROPY for strategy in ("finetune", "lwf", "pfr")],
     *[(f"c100_{name}", strategy) for name in EMBEDDING for strategy in ("finetune", "pfr", "cassle")],
@@ -27,7 +30,17 @@ FRAMEWORK = [f"{name}_ours" for name in CLASSIFIERS[2:]]
 EVERY_STEP = [*[(name, None) for name in CLASSIFIERS + FRAMEWORK], *PAIRS]
 
 # test_pretrained_runs.py has those methods' CIFAR-100 recipes, from which the others differ in a few numbers.
-RECIPES = [name for name in shipped_recipes() if EXHAUSTIVE or name == "own_ranpac" or not tiny.pretrained_method(name)]
+# So do the baselines' ImageNet-100 forms. test_domains.py has DomainNet's.
+RECIPES = [
+    name
+    for name in shipped_recipes()
+    if not name.startswith("domainnet")
+    and (
+        EXHAUSTIVE
+        or name in ("own_ranpac", "in100b0_fetril")
+        or not (tiny.pretrained_method(name) or "in100b0" in name)
+    )
+]
 
 
 @pytest.fixture
@@ -70,11 +83,12 @@ def test_step_traces_without_a_break_and_computes_the_same(shallow, image_root, 
     """Traced, BatchNorm takes its all-groups-at-once form, so this also compares the two forms in whole models."""
     _, phase, images, labels = tiny.second_task(tiny.experiment(name, image_root, with_strategy(strategy)))
     torch.compiler.reset()
+    expected = copy.deepcopy(phase.loss)(images, labels)  # of a copy, as a step may fill a queue
     traced = torch.compile(phase.loss, backend="eager", fullgraph=True, dynamic=False)(images, labels)
-    torch.testing.assert_close(traced, phase.loss(images, labels), rtol=2e-3, atol=1e-4)
+    torch.testing.assert_close(traced, expected, rtol=2e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "strategy"), [*EVERY_STEP[:12], *PAIRS[1::3], *PAIRS[-16::3]])
+@pytest.mark.parametrize(("name", "strategy"), [*EVERY_STEP[:12], *PAIRS[1::3], *PAIRS[-22::3]])
 def test_step_runs_on_the_meta_device(image_root, name, strategy):
     """Meta tensors have no values, so reading one back, or a shape that depends on one, raises."""
     run = tiny.experiment(name, image_root, with_strategy(strategy))

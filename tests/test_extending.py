@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from launching import launched
 from safetensors.torch import save_file
 from torch._dynamo.utils import counters
@@ -41,9 +42,20 @@ CASES = {
 
 def test_the_tutorial_shows_the_examples_as_they_are():
     blocks = re.findall(r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
-    for name in "derpp.py", "derpp.yaml", "convnet.py":
+    for name in "ssil.py", "ssil.yaml", "convnet.py":
         assert (EXAMPLES / name).read_text() in blocks
-    assert len((EXAMPLES / "derpp.py").read_text().splitlines()) < 80
+    assert len((EXAMPLES / "ssil.py").read_text().splitlines()) < 60
+
+
+def test_the_tutorials_losses_are_ss_ils(image_root):
+    run = tiny.experiment(str(EXAMPLES / "ssil.yaml"), image_root, BUFFER)
+    for task, phase, feed in tiny.phases_of(run):
+        if task.index == 2:
+            images, labels = next(feed.epoch(phase, run.method.remembered(), [0]))
+            terms, (ours, theirs) = phase.loss(images, labels), (one.outputs for one in run.method.passes(images))
+    separated = F.cross_entropy(ours[:8, 4:6], labels[:8] - 4) + F.cross_entropy(ours[8:, :4], labels[8:])
+    p, q = ((one[:, :4].view(16, 2, 2) / 2).softmax(2) for one in (theirs, ours))
+    torch.testing.assert_close(terms, {"classification": separated / 2, "taskwise": (p * (p / q).log()).sum() / 16})
 
 
 def test_derpp_learns_and_beats_fine_tuning(tmp_path):

@@ -32,15 +32,17 @@ CASES = {
     "barlow": ("c100_barlow", 3e-5, {}),
     "byol": ("c100_byol", 2e-4, {}),  # LARS, and a teacher that follows the weights
     "vicreg": ("c100_vicreg", 1e-4, {}),
+    "moco": ("c100_moco", 1e-3, {"method.strategy": "cassle"}),
+    "swav": ("c100_swav", 1e-4, {"method.strategy": "cassle", "method.small_crops": 2, "method.small_size": 8}),
 }
 # Each of three tasks has 18 to 30 images, so two epochs of filled batches make at least a dozen steps in all.
 LENGTH = {"train.epochs": 2, "train.batch_size": 12, "train.last_batch": "fill", "train.warmup_epochs": 0}
 ENGINES = ["ddp", "zero1", "zero2", "zero3"]
 EVERYTHING = [(engine, count, list(CASES)) for engine, count in itertools.product(ENGINES, (1, 2, 4))][1:]
 REPRESENTATIVE = [
-    ("ddp", 2, ["podnet", "simclr", "barlow"]),
+    ("ddp", 2, ["podnet", "simclr", "barlow", "moco"]),
     ("ddp", 4, ["co2l"]),
-    ("zero1", 2, ["bsce"]),
+    ("zero1", 2, ["bsce", "swav"]),
     ("zero2", 2, ["podnet", "vicreg"]),
     ("zero3", 2, ["co2l", "byol"]),
 ]

@@ -33,7 +33,11 @@ SIZE = {
     "train.batch_size": 8,
     "train.precision": "fp32",
 }
-OBJECTIVES = re.compile("(^|_)(sl|slmlp|trex|supcon|simclr|barlow|simsiam|byol|vicreg)$")
+OBJECTIVES = re.compile("(^|_)(sl|slmlp|trex|supcon|simclr|barlow|simsiam|byol|vicreg|moco|swav)$")
+QUEUES = {
+    "moco": {"method.queue": 30},
+    "swav": {"method.queue": 30, "method.prototypes": 5, "method.queue_from_epoch": 0, "method.frozen_epochs": 0},
+}
 VIT = {
     "model.backbone": "timm:test_vit",
     "model.pretrained": False,
@@ -77,6 +81,7 @@ def write_images(root, classes=12, train=9, test=5, seed=0):
 def overrides(name, root, out, more=None):
     co2l = {"method.classifier.epochs": 2, "method.classifier.batch_size": 8, "train.first_task_length": 2}
     special = co2l if "co2l" in name else {"method.balance_epochs": 2} if "podnet" in name else {}
+    special = QUEUES.get(str(name).rpartition("_")[2], special)
     chosen = {"data.root": root, "out": out, **(more or {})}
     if method := pretrained_method(name):
         special = ({} if "model.backbone" in chosen else VIT) | PRETRAINED[method]

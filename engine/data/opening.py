@@ -2,14 +2,18 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from ..errors import UserError
+import numpy as np
+
+from ..errors import NoSuchSplit, UserError
 from .classes import assemble
 from .dataset import Dataset, Listing, Reading
 from .decoding import SourceSplit
 from .depth import scaled
-from .holdout import with_validation
+from .holdout import count_copies, with_validation
+from .joining import Joined
 from .shards.layout import is_shard_folder
 from .shards.reading import list_shards
 from .sources.builtin import is_built_in
@@ -52,13 +56,31 @@ def open_dataset(
     return dataset if validation is None else with_validation(dataset, validation)
 
 
+def open_for_transfer(root: str, allow_test_copies: bool) -> Dataset:
+    """With three splits, the validation images join the training ones and the test split is scored."""
+    usual = open_dataset(root, allow_test_copies=allow_test_copies)
+    if not (name := usual.provenance["test_split"].get("name")):
+        return usual
+    is_test = bool(meant_by("test", [name]))
+    try:
+        other = open_dataset(root, test_split="val" if is_test else "test", allow_test_copies=allow_test_copies)
+    except NoSuchSplit:
+        return usual
+    tested, validated = (usual, other) if is_test else (other, usual)
+    if tested.class_names != validated.class_names or len(tested.train) != len(validated.train):
+        return usual  # the source has put the validation images where it wants them
+    bank = Joined.of([root] * 2, [tested.train, validated.test], [np.arange(len(tested.class_names))] * 2)
+    count_copies(bank, tested.test, allow_test_copies)
+    return replace(usual, train=bank, test=tested.test)
+
+
 def open_shards(folder: Path, classes: str | Path | int | None, reading: Reading) -> Dataset:
     for key in "class_level", "bit_depth":
         if getattr(reading, key) is not None:
             raise UserError(f"`data.{key}` cannot change the shards in {folder}. Give it to `onward convert` instead.")
     listing = list_shards(folder)
     if reading.test_split is not None and not meant_by(reading.test_split, given_test_split(listing)):
-        raise UserError(
+        raise NoSuchSplit(
             f"The shards in {folder} hold one test split, and it is not '{reading.test_split}'. Remove "
             f"`data.test_split`, or convert the images again with `--test-split {reading.test_split}`."
         )

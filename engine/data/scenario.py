@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,11 +11,20 @@ import torch
 from ..errors import UserError, suggestion
 from ..recipe import Recipe
 from . import Dataset, Split, open_dataset
+from .joining import Joined, joined_domains
 from .leaks import refuse_leaks_between
+from .opening import open_for_transfer
 from .protocols import ORDERS
 from .text import tidy
 
 UNUSED = -1
+
+
+class Scope(NamedTuple):
+    """The images that a task is tested on."""
+
+    classes: range
+    domain: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +40,11 @@ class Labelled:
 
     def samples_in(self, classes: range) -> np.ndarray:
         return np.flatnonzero(within(self.labels, classes))
+
+    def in_task(self, scope: Scope, samples: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """A mask over these samples."""
+        mask = within(self.labels[samples], scope.classes)
+        return mask if scope.domain is None else mask & (cast(Joined, self.split).origins[samples] == scope.domain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +70,7 @@ class TaskSequence:
     class_names: list[str]  # by arrival
     parts: list[Part]
     stages: list[Stage]  # those that are trained
-    tested: list[range]  # the classes of every task, skipped ones too
+    tested: list[Scope]  # of every task, skipped ones too
     provenance: dict[str, Any]
     transfer: dict[str, Part]  # by root
     whole_classes: int  # as if `scenario.tasks` cut nothing off, as is the next
@@ -80,6 +94,12 @@ def open_datasets(recipe: Recipe, optional_training: Collection[str] = ()) -> li
         include={"class_level", "bit_depth", "test_split", "validation", "allow_test_copies"}
     )
     roots, classes = recipe.data.roots, recipe.data.classes
+    if recipe.scenario.kind == "domains":
+        first = open_dataset(roots[0], classes, **reading)
+        return [
+            first,
+            *(open_dataset(root, None, optional_training=first.class_names, **reading) for root in roots[1:]),
+        ]
     return [open_dataset(root, classes, optional_training=optional_training, **reading) for root in roots]
 
 
@@ -90,8 +110,15 @@ def plan_tasks(recipe: Recipe, datasets: Sequence[Dataset], begun: Begun | None 
     parts: list[Part] = []
     stages: list[Stage] = []
     whole_classes = whole_tasks = 0
-    for root, dataset in zip(recipe.data.roots, datasets, strict=True):
-        if isinstance(recipe.data.root, list):
+    roots, are_domains = recipe.data.roots, scenario.kind == "domains"
+    sources = [*zip(roots, datasets, strict=True)]
+    if are_domains:
+        sources = [(roots[0], joined_domains(roots, datasets, drops_others=recipe.data.classes is not None))]
+    for root, dataset in sources:
+        if are_domains:
+            order = list(range(len(dataset.class_names)))
+            tasks = [range(len(order))] * len(roots)
+        elif isinstance(recipe.data.root, list):
             order = list(range(len(dataset.class_names)))
             tasks = [range(whole_classes, whole_classes + len(order))]
         else:
@@ -113,14 +140,15 @@ def plan_tasks(recipe: Recipe, datasets: Sequence[Dataset], begun: Begun | None 
             f"scenario.label_noise gives images another label of their task, and task {lone[0]} has one class: give "
             "every task at least two, or leave the key out"
         )
-    others = {
-        root: open_dataset(root, None, allow_test_copies=recipe.data.allow_test_copies)
-        for root in recipe.evaluation.transfer
-    }
+    others = {root: open_for_transfer(root, recipe.data.allow_test_copies) for root in recipe.evaluation.transfer}
+    used = len(stages) if are_domains else len(parts)
+    for source in (parts[0].train, parts[0].test) if are_domains else ():
+        source.labels[cast(Joined, source.split).origins >= used] = UNUSED
     if not recipe.data.allow_test_copies:
-        refuse_leaks_between(dict(zip(recipe.data.roots, datasets[: len(parts)], strict=False)), others)
+        refuse_leaks_between(dict(zip(roots, datasets[:used], strict=False)), others)
     transfer = {root: relabel(root, other, range(len(other.class_names))) for root, other in others.items()}
-    tested, provenance = [stage.classes for stage in stages], provenance_of(datasets, others)
+    tested = [Scope(stage.classes, index if are_domains else None) for index, stage in enumerate(stages)]
+    provenance = provenance_of(datasets, others)
     return TaskSequence(names, parts, stages[scenario.skip :], tested, provenance, transfer, whole_classes, whole_tasks)
 
 
@@ -165,7 +193,9 @@ def relabel(
     train, test = (Labelled(split, arrival[split.labels]) for split in (dataset.train, dataset.test))
     if test_per_class:
         for label in classes:
-            test.labels[np.flatnonzero(test.labels == label)[test_per_class:]] = UNUSED
+            for domain in np.unique(test.split.origins).tolist() if isinstance(test.split, Joined) else [None]:
+                surplus = np.flatnonzero(test.in_task(Scope(range(label, label + 1), domain)))[test_per_class:]
+                test.labels[surplus] = UNUSED
     for source in train, test:
         source.split.measure(source.samples)  # finds a bad image now, and not hours into the run
     return Part(classes, train, test)
@@ -174,8 +204,13 @@ def relabel(
 def make_stages(recipe: Recipe, train: Labelled, tasks: list[range], generator: np.random.Generator) -> list[Stage]:
     scenario = recipe.scenario
     shuffled = [generator.permutation(np.flatnonzero(train.labels == c)) for c in range(tasks[0].start, tasks[-1].stop)]
+    if scenario.kind == "domains":
+        origins = cast(Joined, train.split).origins
+        shuffled = [samples[origins[samples] == domain] for samples in shuffled for domain in range(len(tasks))]
     used = np.concatenate([samples[: max(1, round(scenario.fraction * len(samples)))] for samples in shuffled])
-    if scenario.kind == "data":
+    if scenario.kind == "domains":
+        shares = [used[origins[used] == domain] for domain in range(len(tasks))]
+    elif scenario.kind == "data":
         if len(used) < len(tasks):
             raise UserError(f"{len(used)} training images are too few for scenario.tasks={len(tasks)}")
         shares = np.array_split(generator.permutation(used), len(tasks))

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ..errors import UserError
+from ..errors import NoSuchSplit, UserError
 from .text import TEST_WORDS, TRAIN_WORDS, bullets, heading, is_split_name, split_word
 
 logger = logging.getLogger("onward")
@@ -36,7 +36,9 @@ def choose_test(names: Collection[str], wanted: str | None) -> str | None:
         return ranked[0] if ranked else None
     if not (meant := meant_by(wanted, ranked)):
         remedy = f"Choose one of: {', '.join(ranked)}" if ranked else "It has none, so remove the option"
-        raise UserError(f"The data has no labelled split '{wanted}' for `data.test_split` or `--test-split`. {remedy}.")
+        raise NoSuchSplit(
+            f"The data has no labelled split '{wanted}' for `data.test_split` or `--test-split`. {remedy}."
+        )
     return meant[0]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import ranks
-from ..data.scenario import within
+from ..data.scenario import Scope
 from ..methods.base import Method
 from ..methods.task import Task
 from .evaluator import Evaluator, Result, curves, percent
@@ -28,26 +28,40 @@ class ClassificationEvaluator(Evaluator):
         return {"accuracy_before": before, "accuracy_untrained": self.untrained[len(results) - 1]}
 
     @torch.no_grad()
-    def ahead(self, method: Method, tasks: list[range]) -> list[float]:
+    def ahead(self, method: Method, tasks: list[Scope]) -> list[float]:
         """The accuracy on tasks that are still to come, each among its own and the earlier classes."""
-        if not (tasks and method.scores_unseen_classes()):
+        if not (tasks and method.scores_unseen_classes()) or self.recipe.scenario.kind == "data":
             return []
+        samples, labels, masks = self.test_images(tasks)
+        outputs = next(iter(method.classifiers().values()))(self.test_features(method, samples)).cpu()
+        return [accuracy(outputs[m], labels[m], range(task.classes.stop)) for task, m in zip(tasks, masks, strict=True)]
+
+    def test_images(self, tasks: list[Scope]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The samples of all these tasks, their labels, and for each task a mask over them."""
         test = self.tasks.parts[0].test
-        samples = test.samples_in(range(tasks[0].start, tasks[-1].stop))
-        scorer, labels = next(iter(method.classifiers().values())), test.labels[samples]
-        outputs = scorer(self.features(method, test, samples)).cpu()
-        return [accuracy_on(classes, outputs, labels, among=range(classes.stop)) for classes in tasks]
+        masks = np.stack([test.in_task(task) for task in tasks])
+        samples = np.flatnonzero(masks.any(0))
+        return samples, test.labels[samples], masks[:, samples]
+
+    def test_features(self, method: Method, samples: np.ndarray) -> Tensor:
+        return self.features(method, self.tasks.parts[0].test, samples)
+
+    @torch.no_grad()
+    def online(self, method: Method, task: int) -> dict[str, float]:
+        (samples, labels, _), classifiers = self.test_images(self.tasks.tested[: task + 1]), method.classifiers()
+        scorer = classifiers.get("classifier") or next(iter(classifiers.values()))  # class means come only at the end
+        outputs = scorer(self.test_features(method, samples)).cpu()
+        return {"online_accuracy": accuracy(outputs, labels, range(self.tasks.tested[task].classes.stop))}
 
     @torch.no_grad()
     def after_task(self, method: Method, task: Task) -> tuple[Result, pa.Table]:
-        test, seen, tested = self.tasks.parts[0].test, task.classes.stop, self.tasks.tested[: task.index + 1]
-        samples = test.samples_in(range(seen))
-        features, labels = self.features(method, test, samples), test.labels[samples]
+        seen, tested = task.classes.stop, self.tasks.tested[: task.index + 1]
+        samples, labels, of_task = self.test_images(tested)
+        features = self.test_features(method, samples)
         with ranks.alone():
             scorers = method.scorers(task)
         outputs = {name: scorer(features)[:, :seen].cpu() for name, scorer in scorers.items()}
         predicted = {name: one.argmax(1).numpy() for name, one in outputs.items()}
-        of_task = [within(labels, classes) for classes in tested]
         scores = {
             name: {"accuracy": percent(guess == labels), "by_task": [percent((guess == labels)[m]) for m in of_task]}
             for name, guess in predicted.items()
@@ -56,7 +70,7 @@ class ClassificationEvaluator(Evaluator):
         result = {
             "scores": scores,
             "top5": percent((main.topk(min(5, seen)).indices.numpy() == labels[:, None]).any(1)),
-            "task_il": [accuracy_on(classes, main, labels, among=classes) for classes in tested],
+            "task_il": [accuracy(main[m], labels[m], one.classes) for one, m in zip(tested, of_task, strict=True)],
         }
         columns = {"task": np.full(len(samples), task.index), "sample": samples, "label": labels, **predicted}
         return result, pa.table(columns)
@@ -72,9 +86,8 @@ class ClassificationEvaluator(Evaluator):
         return figures
 
 
-def accuracy_on(classes: range, outputs: Tensor, labels: np.ndarray, among: range) -> float:
-    guesses = among.start + outputs[:, among.start : among.stop].argmax(1).numpy()
-    return percent((guesses == labels)[within(labels, classes)])
+def accuracy(outputs: Tensor, labels: np.ndarray, among: range) -> float:
+    return percent(among.start + outputs[:, among.start : among.stop].argmax(1).numpy() == labels)
 
 
 def retention(matrix: list[list[float]]) -> Result:

@@ -43,8 +43,13 @@ class Evaluator(ExitStack):
         """Figures for the task that follows these results, from the model that has not learned it."""
         return {}
 
-    def after_epoch(self, method: Method, epoch: int) -> dict[str, float]:
-        return {}
+    def after_epoch(self, method: Method, task: int, epoch: int, feed: Feed) -> dict[str, float]:
+        """Further columns for the epoch's row. The feed is the task's."""
+        every = self.recipe.evaluation.online_every
+        return self.online(method, task) if every and (epoch + 1) % every == 0 else {}
+
+    def online(self, method: Method, task: int) -> dict[str, float]:
+        raise NotImplementedError
 
     def after_task(self, method: Method, task: Task) -> tuple[Result, pa.Table]:
         """The task's result and the test predictions.

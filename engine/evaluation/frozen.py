@@ -1,7 +1,7 @@
 """Features of a frozen network. The cache serves those it has, and only the other images pass the network."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
 from .. import ranks
-from ..data.dataset import digest
+from ..data.dataset import Split, digest
 from ..data.decoding import SourceSplit
+from ..data.joining import Joined
 from ..kernels.augment import View
 from ..methods.base import Method
 from ..methods.pretrained.base import Pretrained
@@ -32,8 +33,8 @@ def is_cacheable(method: Pretrained, view: View) -> bool:
     """The view must draw nothing, and no subclass may compute the features in a way that the key would miss."""
     kind: type[Method] = type(method)
     is_usual = kind.evaluated_features in (Pretrained.evaluated_features, Prompting.evaluated_features)
-    is_fixed = replace(view, crop="center", flip=0, jitter=0, grayscale=0, blur=0, solarize=0) == view
-    return is_fixed and is_usual and type(method).encode is Pretrained.encode and not method.backbone_learns
+    is_usual &= type(method).encode is Pretrained.encode
+    return is_usual and not view.is_random and not method.backbone_learns
 
 
 def frozen_features(method: Pretrained, feed: Feed, samples: np.ndarray, view: View, run: Run) -> Tensor:
@@ -71,10 +72,16 @@ def setting_key(method: Pretrained, feed: Feed, view: View) -> str:
         weights_key(method.get_submodule("backbone")),
         recipe.model.model_dump(mode="json", exclude={"weights", "pretrained", "frozen"}),
         None if recipe.model.backbone.startswith(TIMM) else recipe.code_digest,
-        [type(split).__name__, split.source.bit_depth if isinstance(split, SourceSplit) else None],
+        decoding_of(split),
         [asdict(view), feed.data.image_size, feed.data.mean, feed.data.std],
         [str(feed.dtype), feed.device.type, *map(version, packages)],
     )
+
+
+def decoding_of(split: Split) -> list:
+    if isinstance(split, Joined):
+        return [*map(decoding_of, split.parts)]
+    return [type(split).__name__, split.source.bit_depth if isinstance(split, SourceSplit) else None]
 
 
 def weights_key(module: nn.Module) -> str:

@@ -1,5 +1,7 @@
 """The method that a recipe describes, with its wrapper and its starting weights."""
 
+from typing import Any
+
 from ..errors import UserError
 from ..methods import Baseline, Method, Objective, Plan
 from ..methods.incremental.framework import MurataFramework
@@ -32,7 +34,8 @@ def build_method(recipe: Recipe, plan: Plan) -> Method:
                 raise UserError(f"the framework wraps class-incremental methods, and {name} is not one")
             method.wrapper = MurataFramework(method, recipe.framework)
         elif isinstance(method, Objective) and method.options.strategy in STRATEGIES:
-            method.wrapper = STRATEGIES[method.options.strategy](method)
+            strategies: dict[str, Any] = {**STRATEGIES, **method.own_strategies}
+            method.wrapper = strategies[method.options.strategy](method)
     adopt_layers(method)
     return method.eval()
 

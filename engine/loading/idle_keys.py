@@ -14,8 +14,11 @@ from ..methods.incremental.podnet import PODNet
 from ..methods.incremental.references import FineTuning, Joint
 from ..methods.incremental.ucir import UCIR
 from ..methods.pretrained.base import Pretrained
+from ..methods.pretrained.inflora import InfLoRA
+from ..methods.pretrained.prompting import Prompting
 from ..methods.pretrained.slca import SLCA
 from ..methods.representation.objective import ObjectiveOptions
+from ..methods.representation.swav import SwAV
 from ..models.foreign import TimmOptions
 from ..recipe import Optimization, Recipe
 from .differences import flatten
@@ -24,7 +27,7 @@ from .marks import later_keys
 # Patterns of keys, whether they are idle, and then why and what to do.
 Rules = Iterator[tuple[str, bool, str]]
 
-SELF_SUPERVISED = tuple(METHODS[name] for name in ("simclr", "barlow", "simsiam", "byol", "vicreg"))
+SELF_SUPERVISED = tuple(METHODS[name] for name in ("simclr", "barlow", "simsiam", "byol", "vicreg", "moco", "swav"))
 STRENGTHS = "brightness", "contrast", "saturation", "hue"
 ONE_TASK = "it acts only after the first task, and there is no other. Raise scenario.tasks, or lower scenario.base"
 NO_MEMORY = "it needs exemplars, and none are kept. Set memory.per_class or memory.total"
@@ -100,6 +103,12 @@ def recipe_rules(recipe: Recipe) -> Rules:
             scenario.tasks == 1 and getattr(train, f"first_{key}") not in (None, getattr(train, key)),
             f"the only task trains with train.first_{key}. Set that, or train.first_{key}=null",
         )
+    yield (
+        "views.test.mixup views.test.cutmix",
+        True,
+        "only training mixes images. Set it in the view that is trained on",
+    )
+    yield "evaluation.transfer_sizes", not recipe.evaluation.transfer, "no data set is probed. Set evaluation.transfer"
     yield "train.first_milestones", train.schedule != "step", "the schedule is a cosine. Set train.schedule=step"
     yield "train.keep_momentum framework.attention_*", scenario.tasks == 1, ONE_TASK
     yield (
@@ -141,6 +150,7 @@ def optimization_rules(phase: Optimization) -> Rules:
     steps = phase.milestones or getattr(phase, "first_milestones", None)
     yield "momentum", is_adam, f"{phase.optimizer} has `betas` in its place. Set those"
     yield "betas eps", not is_adam, f"the optimizer is {phase.optimizer}. Set `optimizer` to adam or adamw"
+    yield "lars_vectors", phase.optimizer != "lars", f"the optimizer is {phase.optimizer}. Set `optimizer` to lars"
     yield "final_lr", is_step, "it ends a cosine, and the schedule is `step`. Set `schedule` to cosine"
     yield "step_factor", not is_step, "the schedule is a cosine. Set `schedule` to step, with `milestones`"
     yield "step_factor", not steps, "the rate never steps. Set `milestones`"
@@ -155,7 +165,7 @@ def optimization_rules(phase: Optimization) -> Rules:
 
 def view_rules(view: View) -> Rules:
     yield "padding", view.crop != "pad", f"the view's crop is `{view.crop}`. Set its `crop` to pad"
-    yield "min_area", view.crop != "resized", f"the view's crop is `{view.crop}`. Set its `crop` to resized"
+    yield "min_area max_area", view.crop != "resized", f"the view's crop is `{view.crop}`. Set its `crop` to resized"
     yield "center_fraction", view.crop == "resized", "the view's crop is `resized`. Set its `crop` to center or pad"
     yield " ".join(STRENGTHS), not view.jitter, "the view never jitters. Set its `jitter` to a probability above 0"
     yield (
@@ -164,6 +174,12 @@ def view_rules(view: View) -> Rules:
         "the view's jitter has no strength. Set its `brightness`, `contrast`, `saturation` or `hue`",
     )
     yield "blur_sigma blur_window", not view.blur, "the view never blurs. Set its `blur` to a probability above 0"
+    yield "policy_fill", view.policy == "none", "the view has no policy. Set its `policy`"
+    yield (
+        "rand_operations rand_magnitude",
+        view.policy != "rand",
+        "they are RandAugment's. Set the view's `policy` to rand",
+    )
 
 
 def unused_view_rules(recipe: Recipe, method: type[Method]) -> Rules:
@@ -172,6 +188,8 @@ def unused_view_rules(recipe: Recipe, method: type[Method]) -> Rules:
         trained.add(recipe.framework.view)
     if issubclass(method, Objective) and "second" in recipe.views:
         trained.add("second")
+    if getattr(recipe.method, "small_crops", None):
+        trained.add("small")
     used = {*trained, "test", *(["first"] if "second" in trained else [])}  # `second` takes from `first`
     for name in recipe.views.keys() - used:
         if name == "probe":
@@ -199,6 +217,11 @@ def pretrained_rules(recipe: Recipe, method: type[Pretrained]) -> Rules:
         "train.keep_momentum" + " train.lr" * (recipe.train.first_lr is not None),
         not method.trains(options, 1),
         f"{name} trains only the first task. Use train.first_lr for its rate",
+    )
+    yield (
+        "evaluation.online_every",
+        not issubclass(method, Prompting | InfLoRA),
+        f"{name} makes its classifier only when a task ends. Choose a method such as l2p",
     )
     yield "method.alpha method.energy method.align_*", recipe.scenario.tasks == 1, ONE_TASK
     if isinstance(options, SLCA.Options):
@@ -265,6 +288,19 @@ def method_rules(recipe: Recipe, method: type[Method]) -> Rules:
         )
         yield "method.balance_*", forgets, NO_MEMORY
         yield "method.balance_lr", not options.balance_epochs, "there is no fine-tuning. Set method.balance_epochs"
+    yield (
+        "method.small_size",
+        not getattr(options, "small_crops", None),
+        "there are no small views. Set method.small_crops",
+    )
+    if isinstance(options, SwAV.Options):
+        longest = max(recipe.train.of_task(task).epochs for task in range(1 if one_task else 2))
+        yield "method.queue", options.queue_from_epoch >= longest, "no task reaches method.queue_from_epoch. Lower that"
+    yield (
+        "method.boosting_beta_fall",
+        recipe.scenario.tasks == 2,
+        "it acts from the third task on. Raise scenario.tasks",
+    )
     if isinstance(options, EWC.Options):
         yield "method.fisher_limit", not options.strength, "there is no penalty. Set method.strength above 0"
     if isinstance(options, ObjectiveOptions) and issubclass(method, Objective):

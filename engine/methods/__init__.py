@@ -29,10 +29,12 @@ from .pretrained.ranpac import RanPAC
 from .pretrained.simplecil import SimpleCIL
 from .pretrained.slca import SLCA
 from .representation.contrastive import SimCLR, SupCon
+from .representation.moco import MoCo
 from .representation.objective import Objective, ObjectiveOptions
 from .representation.predictive import BYOL, SimSiam
 from .representation.redundancy import BarlowTwins, VICReg
 from .representation.supervised import SL, SLMLP, TReX
+from .representation.swav import SwAV
 from .task import Plan, Task
 
 __all__ = [
@@ -92,4 +94,6 @@ METHODS: dict[str, type[Method]] = {
     "simsiam": SimSiam,
     "byol": BYOL,
     "vicreg": VICReg,
+    "moco": MoCo,
+    "swav": SwAV,
 }

@@ -6,7 +6,7 @@ changes with the task is best a buffer or a loss weight, so that one compiled gr
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar, cast
@@ -39,6 +39,8 @@ class Method(nn.Module):
     """The keys of the recipe's `method` section, which `self.options` then holds."""
     classifies: ClassVar[bool] = False
     """Whether it is tested by its `classifiers`. If not, k-NN probes test its features."""
+    revisits_classes: ClassVar[bool] = False
+    """Whether its classifier can learn from a task that `revisits` known classes."""
     needs_maps: ClassVar[bool] = False
     """Whether it reads `BackboneOutput.maps`."""
     tuned_on_whole_sequence: ClassVar[bool] = False
@@ -79,6 +81,10 @@ class Method(nn.Module):
     def remembered(self) -> np.ndarray:
         """The samples of earlier tasks that the next one may use."""
         return np.empty(0, np.int64)
+
+    def also_kept(self) -> Iterable[Tensor]:
+        """What `memory_mb` must count although saved models leave it out."""
+        return ()
 
     def remember(self, samples: np.ndarray, labels: np.ndarray) -> None:
         """Take back what `remembered` gave. Only checkpoints of format 1 need this, as they hold no attributes."""
@@ -148,7 +154,7 @@ class Wrapper(nn.Module):
 
     def loss(self, method: Method, own_loss: Loss, images: Tensor, targets: Tensor) -> Losses:
         images, forward_pass, added = self.terms(method, images, targets)
-        method.shared_pass = images, forward_pass
+        method.shared_pass = first_stack(images), forward_pass
         own = own_loss(images, targets)
         method.shared_pass = None
         for name in added:
@@ -157,6 +163,11 @@ class Wrapper(nn.Module):
                     f"{type(self).__name__} adds a term `{name}`: give {method.options.name}'s another name"
                 )
         return {**own, **added}
+
+
+def first_stack(images: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """Of views of several sizes, those of the first."""
+    return images[0] if isinstance(images, tuple) else images
 
 
 def grows(method: Method) -> bool:

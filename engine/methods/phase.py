@@ -67,6 +67,9 @@ class Phase:
     order: np.ndarray | None = None
     """The samples of every step, in place of shuffling: (epochs, steps, batch size), or (epochs, steps, batches, batch
     size) for several batches a step. `task.shuffled` gives the usual order to start from."""
+    soft_labels: int = 0
+    """The number of classes, if the loss also takes each image's shares of them, (n, classes), in place of labels. It
+    gets those when the first view has `mixup` or `cutmix`."""
     second_loss: Loss | None = None
     """A loss on the same images and targets, whose gradient is taken apart from that of `loss`, for `combine`."""
     combine: Callable[[Tensor, Tensor], Tensor] | None = None

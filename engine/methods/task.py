@@ -43,6 +43,21 @@ class Task:
     """Indexed by sample."""
     reader: Reader
 
+    @property
+    def revisits(self) -> bool:
+        """Whether it brings further images of known classes, as with `scenario.kind` domains or data."""
+        return self.index > 0 and self.classes.start == 0
+
+    @property
+    def old_classes(self) -> int:
+        """How many earlier tasks have taught."""
+        return self.classes.stop if self.revisits else self.classes.start
+
+    @property
+    def old_share(self) -> float:
+        """The earlier tasks' share of the classes so far or, if it revisits those, of the tasks."""
+        return self.index / (self.index + 1) if self.revisits else self.classes.start / self.classes.stop
+
     def samples_of(self, label: int) -> np.ndarray:
         """The task's own samples of one class."""
         return self.samples[self.labels[self.samples] == label]

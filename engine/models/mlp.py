@@ -33,6 +33,8 @@ PROJECTORS = {
     "trex": Layout(2048, 512, depth=3, activation=nn.GELU, output_bias=False, unit_input=True),
     "barlow": Layout(2048, 2048, depth=2),
     "byol": Layout(4096, 256),
+    "moco": Layout(2048, 128, norm=False),
+    "swav": Layout(2048, 128),
     "simsiam": Layout(2048, 2048, depth=2, hidden_bias=False, output_bias=False, output_norm=True),
 }
 

@@ -72,6 +72,15 @@ class Norm(nn.Module):
         factor = factors(z)
         return images.affine(factor * scale, factor * shift), z
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is the same scale and shift for every image."""
+        is_frozen = not any(parameter.requires_grad for parameter in self.parameters(recurse=False))
+        return is_frozen and not self.training and len(self.running_mean) == 1
+
+    def fixed_coefficients(self) -> tuple[Tensor, Tensor]:
+        return self.affine_of(self.running_mean[0], self.running_var[0])
+
     def fuses(self, x: Tensor) -> bool:
         """Whether to take the candidate that folds the layer, its ReLU and any factors into one multiply-add."""
         return InUse.fused_norm and self.folds() and x.ndim == 4
@@ -103,7 +112,9 @@ class Norm(nn.Module):
 
     def coefficients(self, x: Tensor, groups: Groups, moments: Moments) -> tuple[Tensor, Tensor]:
         """Each chunk's scale and shift."""
-        mean, var = self.statistics(x, groups, moments)
+        return self.affine_of(*self.statistics(x, groups, moments))
+
+    def affine_of(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         scale = torch.rsqrt(var + self.eps)
         if self.weight is None or self.bias is None:
             return scale, -mean * scale

@@ -29,6 +29,16 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1, padding
     return layer
 
 
+def normalised(layer: Any, norm: Any, x: Tensor, groups: Groups, relu: bool = False) -> Tensor:
+    """A frozen pair is one convolution. The compiler has no need of that, as it fuses BatchNorm into what follows."""
+    is_plain = type(layer) is nn.Conv2d and type(norm) is Norm and not (layer._forward_hooks or norm._forward_hooks)
+    if torch.compiler.is_compiling() or not (is_plain and norm.is_fixed) or layer.weight.requires_grad:
+        return norm(layer(x), groups, relu=relu)
+    scale, shift = norm.fixed_coefficients()
+    y = F.conv2d(x, layer.weight * scale[:, None, None, None], shift, layer.stride, layer.padding)
+    return y.relu_() if relu else y
+
+
 class Block(nn.Module):
     """A basic or bottleneck residual block, up to but without its last ReLU."""
 
@@ -53,22 +63,26 @@ class Block(nn.Module):
         self.bn3 = Norm(self.outputs, statistics) if bottleneck else None
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        return self.last_norm(self.unnormalised_branch(x, groups), groups) + self.shortcut(x, groups)
+        branch = normalised(self.conv3 or self.conv2, self.last_norm, self.up_to_last_layer(x, groups), groups)
+        return branch + self.shortcut(x, groups)
 
     @property
     def last_norm(self) -> Norm:
         return self.bn3 or self.bn2
 
     def unnormalised_branch(self, x: Tensor, groups: Groups) -> Tensor:
-        x = self.conv2(self.bn1(self.conv1(x), groups, relu=True))
-        return self.conv3(self.bn2(x, groups, relu=True)) if self.conv3 else x
+        return (self.conv3 or self.conv2)(self.up_to_last_layer(x, groups))
+
+    def up_to_last_layer(self, x: Tensor, groups: Groups) -> Tensor:
+        x = normalised(self.conv1, self.bn1, x, groups, relu=True)
+        return normalised(self.conv2, self.bn2, x, groups, relu=True) if self.conv3 else x
 
     def shortcut(self, x: Tensor, groups: Groups) -> Tensor:
         if self.stride > 1:
             # Not left to the convolution: oneDNN's strided 1x1 backward pass corrupts memory on narrow inputs.
             x = F.avg_pool2d(x, 1, self.stride)
         if self.downsample is not None:
-            return self.downsample[1](self.downsample[0](x), groups)
+            return normalised(self.downsample[0], self.downsample[1], x, groups)
         # The CIFAR network widens its shortcut with zeros.
         return F.pad(x, (0, 0, 0, 0, 0, self.outputs - x.shape[1])) if self.outputs > x.shape[1] else x
 
@@ -100,7 +114,7 @@ class ResNet(nn.Module):
         return self.through_stages(self.stem(images, groups), lambda block, x: block(x, groups))
 
     def stem(self, images: Tensor, groups: Groups) -> Tensor:
-        x = self.bn1(self.conv1(images), groups, relu=True)
+        x = normalised(self.conv1, self.bn1, images, groups, relu=True)
         if not self.pools:
             return x
         return max_pool(x) if InUse.gathered_pooling and torch.compiler.is_compiling() else F.max_pool2d(x, 3, 2, 1)

@@ -86,6 +86,7 @@ class Checkpoints:
         self.saved_at = time.monotonic()
         self.writer = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
+        self.kept_apart: set[str] = set()
 
     @contextmanager
     def active(self) -> Iterator[Self]:
@@ -115,7 +116,12 @@ class Checkpoints:
             self.writing = self.writer.submit(self.write, self.folder, {"format": FORMAT, **state.content()})
 
     def write(self, folder: Path, content: dict[str, Any]) -> None:
-        older = self.paths()
+        """What evaluation keeps grows with the tasks and never changes, so each tensor is written once, by itself."""
+        older, kept = self.paths(), content["kept_for_evaluation"]
+        for name in kept.keys() - self.kept_apart:
+            write_whole(folder / f"kept-{name}.tensor", {"format": FORMAT, "tensor": kept[name]})
+            self.kept_apart.add(name)
+        content |= {"kept_for_evaluation": {}, "kept_apart": [*kept]}
         write_whole(folder / f"{int(older[0].stem) + 1 if older else 1:06}.pt", content)
         for path in older[1:]:
             path.unlink()
@@ -134,7 +140,7 @@ class Checkpoints:
 
     def read_newest(self) -> RunState | None:
         for path in self.paths():
-            content = read_if_whole(path)
+            content = with_kept_tensors(path, read_if_whole(path))
             if content is None:
                 log.warning("The checkpoint %s is damaged; going on from an earlier point.", path)
                 path.replace(path.with_suffix(".damaged"))
@@ -143,6 +149,16 @@ class Checkpoints:
             else:
                 return RunState.of(migrated_checkpoint(content) if version == 1 else content)
         return None
+
+
+def with_kept_tensors(path: Path, content: dict[str, Any] | None) -> dict[str, Any] | None:
+    """None if any of them is lost."""
+    for name in content.pop("kept_apart", ()) if content else ():
+        file = path.with_name(f"kept-{name}.tensor")
+        if not (content and file.exists() and (kept := read_if_whole(file))):
+            return None
+        content["kept_for_evaluation"][name] = kept["tensor"]
+    return content
 
 
 def write_whole(path: Path, content: dict[str, Any]) -> None:

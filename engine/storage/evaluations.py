@@ -1,6 +1,5 @@
 """`evaluation.json`, which gathers what each `onward eval` of a run has found."""
 
-import json
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from filelock import FileLock
 
 from ..errors import UserError
 from ..runtime.files import explained_write_errors, replacing
-from .summary import read_analyses
+from .summary import as_json, read_analyses
 
 Findings = dict[str, Any]
 
@@ -29,7 +28,7 @@ def add_evaluation(path: Path, found: Findings, same_run: bool = True) -> tuple[
                 with replacing(kept) as file:
                     file.write(path.read_bytes())
         with replacing(path) as file:
-            file.write(json.dumps(found, indent=2).encode())
+            file.write(as_json(found))
     return found, kept
 
 

@@ -1,6 +1,5 @@
 """The folder that a run leaves. It never replaces another run's files, and only rank 0 writes to it."""
 
-import json
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ from ..recipe import Recipe
 from ..runtime.files import replacing, typed_path
 from .migrations import migrated_recipe
 from .provenance import LAST_RECIPE_KEY, Data, data_differences
-from .summary import FORMAT, Summary, has_results, read_summary, without_summary
+from .summary import FORMAT, Summary, as_json, has_results, read_summary, without_summary
 
 
 class RunFolder:
@@ -139,7 +138,7 @@ class RunFolder:
 
     def write_summary(self, summary: Summary) -> None:
         with replacing(self.path / "summary.json") as file:
-            file.write(json.dumps({**summary, "onward_run_format": FORMAT}, indent=2).encode())
+            file.write(as_json({**summary, "onward_run_format": FORMAT}))
 
     def write_predictions(self, task: int, predictions: pa.Table) -> None:
         earlier = [self.predictions_before(task)] if task else []

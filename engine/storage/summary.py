@@ -39,6 +39,8 @@ class TaskResult(TypedDict, total=False):
     spectrum: Spectrum
     nmc: NearestMean
     linear_probe: list[FiniteFloat]
+    linear_probe_by_domain: list[FiniteFloat]
+    semi_supervised: dict[str, list[dict[str, Any]]]  # by the share of labels, for each data set
     transfer: dict[str, dict[str, Any]]
     on: dict[str, dict[str, Any]]  # by the data that `onward eval --on` was given
 
@@ -76,6 +78,8 @@ class Summary(Analyses, total=False):
     task_il: FiniteFloat
     top5: FiniteFloat
     nme: Score
+    parameters: int
+    memory_mb: FiniteFloat
 
 
 SUMMARY, ANALYSES = TypeAdapter(Summary), TypeAdapter(Analyses)
@@ -100,6 +104,15 @@ def read_analyses(path: Path) -> Analyses:
     if not analyses["tasks"]:
         raise UserError(f"{path} is damaged (it has no tasks)")
     return analyses
+
+
+def as_json(content: dict[str, Any]) -> bytes:
+    """A line for each key and each task. One for each number would treble a long run's file."""
+
+    def spelt(key: str, value: Any) -> str:
+        return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]" if key == "tasks" else json.dumps(value)
+
+    return ("{\n" + ",\n".join(f"  {json.dumps(k)}: {spelt(k, v)}" for k, v in content.items()) + "\n}\n").encode()
 
 
 def read_json(path: Path) -> Any:

@@ -80,6 +80,10 @@ def problems_of_batches(method: Method, phase: Phase, feed: Feed) -> Iterator[st
         yield "an array of `targets` must start with the axes of `order`"
     if phase.sizes and len(phase.sizes) != len(phase.views):
         yield f"`sizes` must give a side for each of the {len(phase.views)} views"
+    if any(view.mixes for view in phase.views[bool(phase.soft_labels) :]):
+        yield "its loss takes no mixed labels for this view. Set the view's `mixup` and `cutmix` to 0."
+    if phase.views[0].mixes and phase.batch_size % (2 * options.micro_batches * ranks.count()):
+        yield "mixup and CutMix pair neighbouring images. Choose a batch size that gives each rank an even share."
     if problem := problem_of_batch_size(phase.batch_size, options.micro_batches):
         yield problem
 

@@ -19,10 +19,11 @@ from .. import ranks
 from ..data import Images, hold
 from ..data.scenario import Labelled
 from ..errors import UserError
-from ..kernels.augment import View, draw, render
+from ..kernels.augment import View, draw, mixed_labels, render
 from ..methods.phase import Phase
 from ..recipe import Data, Optimization
 from ..runtime.hardware import Hardware
+from .policy_check import require_right_policies
 
 Views = Any  # a stack of views or, if they differ in size, a tuple of stacks
 Batch = tuple[Views, Tensor]
@@ -60,7 +61,8 @@ class Feed:
         if phase.replays:
             replayed = np.random.default_rng([*key, 1]).choice(remembered, (phase.replays, *order.shape))
             order = np.stack([order, *replayed], 1)
-        return self.batches(order, phase.views, key, first_step, targets, phase.sizes, phase.optimization.micro_batches)
+        parts = phase.optimization.micro_batches
+        return self.batches(order, phase.views, key, first_step, targets, phase.sizes, parts, phase.soft_labels)
 
     def batches(
         self,
@@ -71,11 +73,16 @@ class Feed:
         targets: Callable[[np.ndarray], np.ndarray] | np.ndarray | None = None,
         sizes: Sequence[int] = (),
         micro_batches: int = 1,
+        soft_labels: int = 0,
     ) -> Iterator[Batch]:
         """Stacked views and targets for each step of `order`. The host's work is done at once, for all steps.
 
-        `order` is (steps, batch) or (steps, batches, batch). Each rank gets its share of every micro-batch.
+        `order` is (steps, batch) or (steps, batches, batch). Each rank gets its share of every micro-batch. Images
+        are mixed only if their labels can be, among `soft_labels` classes.
         """
+        views = views if soft_labels else [view.unmixed() for view in views]
+        if self.device.type == "cuda" and any(view.whole_image_steps for view in views):
+            require_right_policies(self.device)
         if not np.isin(order, self.samples).all():
             raise UserError("a method asked for images that are neither of the task nor remembered")
         parts = np.arange(order.size).reshape(len(order), -1, micro_batches, order.shape[-1] // micro_batches)
@@ -92,7 +99,10 @@ class Feed:
         def each_step() -> Iterator[Batch]:
             for step, (pool, held) in enumerate(self.images.batches(rows)):
                 stacks = tuple(renderer(pool, held, parameters[step]) for renderer, parameters in renderers)
-                yield stacks if len(stacks) > 1 else stacks[0], uploaded[step]
+                labels = uploaded[step]
+                if views[0].mixes:
+                    labels = mixed_labels(labels, renderers[0][1][step, :, 0], stacks[0].shape[-1], soft_labels)
+                yield stacks if len(stacks) > 1 else stacks[0], labels
 
         return each_step()
 

@@ -29,6 +29,8 @@ from .feed import Batch, Feed, made_ahead
 from .optimizer import learning_rate, set_learning_rate, with_recipe_groups
 from .step import Step
 
+SHOWN = "loss", "spread", "effective_rank", "online_knn", "online_accuracy"  # beside the progress bar
+
 
 @dataclass
 class Trainer:
@@ -36,7 +38,7 @@ class Trainer:
     hardware: Hardware
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     state: RunState = field(default_factory=RunState)
-    after_epoch: Callable[[int], dict[str, float]] = lambda epoch: {}  # further metrics
+    after_epoch: Callable[[int, int, Feed], dict[str, float]] = lambda task, epoch, feed: {}  # further metrics
     on_row: Callable[[RunState], None] = lambda state: None  # once an epoch's row is in the state
 
     def __post_init__(self) -> None:
@@ -62,7 +64,7 @@ class Trainer:
                 for row in steps:
                     progress.update(batch)
                     if row:
-                        progress.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
+                        progress.set_postfix({name: f"{row[name]:.3f}" for name in SHOWN if name in row}, refresh=False)
 
     def phases(self, task: Task, feed: Feed) -> Iterator[Phase]:
         """The method's own code runs alike on all ranks, so to it each rank is alone."""
@@ -138,12 +140,12 @@ class Trainer:
                         yield None
                 if epoch + 1 < options.epochs:
                     upcoming = batches(epoch + 1)  # while the device is still at work
-                yield self.end_epoch(step, epoch, started, done - done_before)
+                yield self.end_epoch(step, feed, epoch, started, done - done_before)
             if keeps_optimizer:
                 state.kept_optimizer = step.optimizer_state()
             save()
 
-    def end_epoch(self, step: Step, epoch: int, started: float, steps_taken: int) -> dict[str, float]:
+    def end_epoch(self, step: Step, feed: Feed, epoch: int, started: float, steps_taken: int) -> dict[str, float]:
         phase, steps = step.phase, step.phase.steps_per_epoch
         means = (ranks.mean(torch.stack([*step.totals.values()])) / steps).tolist()  # the epoch's one wait
         terms = dict(zip(step.totals, means, strict=True))
@@ -153,7 +155,8 @@ class Trainer:
         images_per_s = steps_taken * phase.batch_size / (time.perf_counter() - started)
         row = {"task": self.state.task, "phase": phase.name, "epoch": epoch, "images_per_s": images_per_s}
         lr = learning_rate(phase.optimization, epoch, 0, steps)
-        self.state.metrics.append({**row, "lr": lr, **terms, **self.after_epoch(epoch)})
+        terms |= self.after_epoch(self.state.task, epoch, feed)
+        self.state.metrics.append({**row, "lr": lr, **terms})
         self.on_row(self.state)
         return terms
 

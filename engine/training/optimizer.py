@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +60,7 @@ def groups_by_parameter(phase: Phase) -> dict[nn.Parameter, Group]:
 
 
 class Layers(NamedTuple):
-    """What LARS acts on. Vectors, such as biases, are left out."""
+    """What LARS acts on. Vectors, such as biases, are left out unless `lars_vectors` is set."""
 
     weights: list[Tensor]
     gradients: list[Tensor]
@@ -70,14 +71,18 @@ class Layers(NamedTuple):
 FindLayers = Callable[[list[Tensor]], Layers]
 
 
-def whole_layers(parameters: list[Tensor]) -> Layers:
-    weights = [parameter for parameter in parameters if parameter.ndim > 1]
+def is_layer(parameter: Tensor, vectors: bool) -> bool:
+    return vectors or parameter.ndim > 1
+
+
+def whole_layers(parameters: list[Tensor], vectors: bool = False) -> Layers:
+    weights = [parameter for parameter in parameters if is_layer(parameter, vectors)]
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     return Layers(weights, gradients, *(torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients)))
 
 
 def make_optimizer(
-    phase: Phase, layers: FindLayers = whole_layers, ages: Mapping[Any, float] | None = None, clips: bool = True
+    phase: Phase, layers: FindLayers | None = None, ages: Mapping[Any, float] | None = None, clips: bool = True
 ) -> torch.optim.Optimizer:
     """`ages` count Adam's steps on each parameter. ZeRO has one count for a group, so they split groups."""
     options = phase.optimization
@@ -106,7 +111,7 @@ def make_optimizer(
         if phase.gradient_limit is not None:
             torch.nn.utils.clip_grad_value_(stepped(optimizer), phase.gradient_limit)
         if options.optimizer == "lars":
-            apply_lars(optimizer, layers)
+            apply_lars(optimizer, layers or partial(whole_layers, vectors=options.lars_vectors))
 
     optimizer.register_step_pre_hook(before_step)
     return optimizer
@@ -141,7 +146,7 @@ def initialise_state(optimizer: torch.optim.Optimizer, options: Optimization, te
 
 @torch.no_grad()
 def apply_lars(optimizer: torch.optim.Optimizer, layers: FindLayers = whole_layers) -> None:
-    """Decay and rescale each weight's gradient, as CaSSLe's clipped LARS does. Vectors get neither."""
+    """Decay and rescale each weight's gradient, as CaSSLe's clipped LARS does."""
     for group in optimizer.param_groups:
         if not group["params"]:  # ZeRO-3 steps one group at a time
             continue
@@ -151,7 +156,8 @@ def apply_lars(optimizer: torch.optim.Optimizer, layers: FindLayers = whole_laye
         decay = group["layer_decay"]
         ratio = (LARS_TRUST * w / (g + decay * w + 1e-8) / group["lr"]).clamp_max(1)
         torch._foreach_add_(gradients, weights, alpha=decay)
-        torch._foreach_mul_(gradients, torch.where(w * g > 0, ratio, 1).unbind())  # a zero weight must be able to grow
+        # A zero weight must be able to grow, and one with no gradient is not decayed.
+        torch._foreach_mul_(gradients, torch.where(w > 0, ratio * (g > 0), 1).unbind())
 
 
 def stepped(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -20,7 +20,7 @@ from ..methods.phase import Phase
 from ..runtime.hardware import Hardware
 from ..storage.checkpoint import OptimizerState
 from .forward import PhaseModule
-from .optimizer import Layers, initialise_state, make_optimizer, stepped
+from .optimizer import Layers, initialise_state, is_layer, make_optimizer, stepped
 from .step import Step
 
 # DeepSpeed would say these in every phase, of plain SGD and of its own hooks.
@@ -84,9 +84,9 @@ class ZeroStep(Step):
 
         Each stage has a layout of its own. Sending every parameter's number through the momentum reveals it.
         """
-        (momentum,) = self.moments
+        (momentum,), vectors = self.moments, self.phase.optimization.lars_vectors
         for number, parameter in enumerate(self.parameters, 1):
-            self.set_moment(parameter, momentum, torch.full_like(parameter, number if parameter.ndim > 1 else 0))
+            self.set_moment(parameter, momentum, torch.full_like(parameter, number * is_layer(parameter, vectors)))
         pieces = {}
         for shard in self.shards:
             marks = self.optimizer.state[shard][momentum]

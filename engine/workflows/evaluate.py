@@ -17,6 +17,7 @@ from ..runtime.hardware import Hardware
 from ..runtime.progress import log, show_messages
 from ..storage.evaluations import add_evaluation
 from ..storage.models import load_method
+from ..storage.probes import without_task_probes, write_task_probes
 from ..storage.provenance import Data, data_differences, images_of
 from ..storage.run_folder import RunFolder, for_saved_models
 from .continuation import begun_by
@@ -56,6 +57,8 @@ def evaluate(
     for name in "forgetting", "forward_transfer", "task_exclusion_difference":
         if name in result:
             log.info("%s: %.2f", name.replace("_", " ").capitalize(), result[name])
+    ranks.on_first(lambda: write_task_probes(path.with_name("evaluation-probes.parquet"), result["tasks"]))
+    result["tasks"] = without_task_probes(result["tasks"])
     # Outside the run's folder, an earlier file may be another run's.
     result, kept = ranks.on_first(lambda: add_evaluation(path, result, path.parent.resolve() == folder.path.resolve()))
     log.info("Results are in %s%s", path, f". The earlier ones are kept in {kept}" if kept else "")

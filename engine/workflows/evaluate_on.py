@@ -1,7 +1,5 @@
 """`onward eval RUN --on DATA`: a run's own classifier on another data set, whose classes are matched by name."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from ..data.dataset import Listing, Reading, StoredSplit, digest
 from ..data.decoding import BadImage, SourceSplit
+from ..data.joining import UNKNOWN, labels_by_name
 from ..data.opening import given_test_split, names_shards, unreadable_as_user_error
 from ..data.scenario import open_datasets
 from ..data.shards.reading import ShardSplit, list_shards
@@ -24,8 +23,6 @@ from ..runtime.progress import log, progress_bar, show_messages
 from ..storage.evaluations import add_evaluation
 from ..storage.final_state import learned_hashes, refuse_learned
 from .scoring import Scoring, best_first
-
-UNKNOWN = -1
 
 
 def evaluate_on(
@@ -82,15 +79,7 @@ def list_data(data: str | Path, reading: Reading) -> Listing:
 
 
 def match_classes(theirs: Sequence[str], ours: Sequence[str], data: str | Path) -> np.ndarray:
-    """The run's label for each of their classes. Case and separators count only where they tell two apart."""
-
-    def folded(name: str) -> str:
-        return re.sub(r"[\s_-]+", " ", name.casefold())
-
-    uses = Counter(map(folded, ours)) | Counter(map(folded, theirs))
-    exact = {name: label for label, name in enumerate(ours)}
-    loose = {folded(name): label for label, name in enumerate(ours) if uses[folded(name)] == 1}
-    labels = np.array([exact.get(name, loose.get(folded(name), UNKNOWN)) for name in theirs], np.int64)
+    labels = labels_by_name(theirs, ours)
     if (labels == UNKNOWN).all():
         raise UserError(
             f"{data} has no class of the run's: its own have names such as {', '.join(map(repr, theirs[:3]))}, and the "

@@ -18,6 +18,7 @@ from ..evaluation.classification import ClassificationEvaluator
 from ..evaluation.features import TaskReader
 from ..evaluation.representation import RepresentationEvaluator
 from ..loading.building import build_method
+from ..methods import METHODS
 from ..methods.base import Method, grows, saved_name
 from ..methods.incremental.memory import Exemplars
 from ..methods.task import Plan, Task
@@ -138,7 +139,17 @@ def refuse_mismatches(recipe: Recipe, tasks: TaskSequence, method: Method) -> No
             )
     if not method.classifies:
         return
-    if isinstance(recipe.data.root, list) or recipe.scenario.kind != "classes" or recipe.scenario.skip:
-        raise UserError(f"{name} needs one data.root, scenario.kind=classes and scenario.skip=0")
-    if recipe.evaluation != Evaluation():
-        raise UserError(f"{name} is tested by its classifier: leave `evaluation` out, and run `onward eval` afterwards")
+    kind = recipe.scenario.kind
+    if recipe.scenario.skip or (isinstance(recipe.data.root, list) and kind != "domains"):
+        raise UserError(f"{name} needs one data.root or scenario.kind=domains, and scenario.skip=0")
+    if kind != "classes" and not method.revisits_classes:
+        fitting = ", ".join(other for other, one in METHODS.items() if one.classifies and one.revisits_classes)
+        own = "" if recipe.method.is_shipped else ", or set `revisits_classes = True` in your class"
+        raise UserError(
+            f"{name} expects new classes in each task, and scenario.kind={kind} brings the same ones again: choose "
+            f"one of {fitting}{own}"
+        )
+    if recipe.evaluation != Evaluation(online_every=recipe.evaluation.online_every):
+        raise UserError(
+            f"{name} is tested by its classifier: for these `evaluation` keys, run `onward eval` afterwards"
+        )

@@ -38,13 +38,13 @@ def identity(recipe: Recipe, tasks: TaskSequence) -> str:
 
 
 def inputs(recipe: Recipe, tasks: TaskSequence) -> Iterator[Any]:
-    stage, is_own = tasks.stages[0], ":" not in recipe.method.name
+    stage, is_own = tasks.stages[0], recipe.method.is_shipped
     ignored = [*NOT_TRAINING, *later_keys(recipe), "views.probe.*"]
     if is_own:  # a user's method may read any other key, and the whole plan, from the start
         recipe = recipe.model_copy(update={"train": recipe.train.of_task(0)})
         if not method_class(recipe.method.name).remembers_in_first_task:
             ignored.append("memory.*")
-    if is_own and not recipe.evaluation.online_every:  # which probes every class of the run
+    if is_own and not recipe.evaluation.online_every and recipe.scenario.kind != "domains":  # those span all the data
         ignored.append("scenario.*")  # these count only by the images and labels that they give the task
         position = next(index for index, part in enumerate(tasks.parts) if stage.classes.start in part.classes)
         yield tasks.provenance.get("each", [tasks.provenance])[position]["fingerprint"]

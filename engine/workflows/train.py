@@ -24,8 +24,10 @@ from ..runtime.progress import log, show_messages
 from ..storage.checkpoint import Checkpoints, RunState
 from ..storage.models import save_model, whole_weights, write_weights
 from ..storage.placement import refuse_out_inside_data
+from ..storage.probes import TASK_PROBES, write_task_probes
 from ..storage.provenance import Data, data_differences
 from ..storage.run_folder import RunFolder
+from ..storage.size import size_of
 from ..storage.summary import Summary
 from ..storage.trackers import Trackers, require_trackers
 from .compiling_ahead import compiling_ahead
@@ -140,7 +142,7 @@ def run_into(
     began_on = earlier["provenance"]["hardware"]["ranks"] if earlier else ranks.count()
     if recipe.train.batch_norm == "per_rank" and began_on != ranks.count():
         raise UserError(f"with train.batch_norm=per_rank the ranks are part of the experiment: go on with {began_on}")
-    if ":" in recipe.method.name and not (earlier or recipe.continue_from):
+    if not recipe.method.is_shipped and not (earlier or recipe.continue_from):
         refuse_broken_rules(recipe, experiment.tasks)
     steps = recipe.train.epochs * sum(recipe.train.steps_per_epoch(len(s.samples)) for s in experiment.tasks.stages)
     if steps >= LONG_RUN_STEPS and not earlier:
@@ -163,6 +165,7 @@ def run_into(
 
     def finish() -> None:
         write_weights(folder.last_model, whole_weights(experiment.method))
+        write_task_probes(folder.path / "probes.parquet", experiment.state.results)
         save_final_state(folder, experiment)
         folder.finish(summarize(experiment, experiment.state.results, finished=True))
 
@@ -187,7 +190,10 @@ def summarize(experiment: Experiment, results: list[Result], finished: bool = Fa
     summary = {
         "finished": finished,
         **(curves(results) | experiment.evaluator.overall(results) if results else {}),
-        "tasks": [{key: value for key, value in result.items() if key != "scores"} for result in results],
+        **(size_of(experiment.method_state) if finished else {}),
+        "tasks": [
+            {key: value for key, value in result.items() if key not in ("scores", TASK_PROBES)} for result in results
+        ],
         "class_names": experiment.tasks.class_names,
         "provenance": {
             "versions": {"python": platform.python_version(), **{p: version(p) for p in ("onward", "torch")}},

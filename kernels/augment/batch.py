@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import columns, cpu
+from .mixing import mix_images
 from .pool import Pool
 from .view import View
 
@@ -31,6 +32,8 @@ def render(
     _check(pool, rows, parameters, len(views))
     if dtype not in _DTYPES:
         raise ValueError(f"dtype must be float32, bfloat16 or float16, not {dtype}")
+    if len(rows) % 2 and any(view.mixes for view in views):
+        raise ValueError(f"mixup and CutMix pair neighbouring images, so they need an even number, not {len(rows)}")
     if size < 1:
         raise ValueError(f"size must be at least 1, not {size}")
     if len(mean) != 3 or len(std) != 3 or min(std) <= 0:
@@ -50,12 +53,15 @@ def render(
             gpu.render_into(out, pool, rows, parameters, affine, views)
     elif pool.pixels.is_cpu:
         out = torch.empty(shape, dtype=torch.float32, device=device)  # numba has no 16-bit floats
-        cpu.render_into(out, pool, rows, parameters, affine)
+        cpu.render_into(out, pool, rows, parameters, affine, views)
         out = out.to(dtype)
     elif pool.pixels.is_meta:
         out = torch.empty(shape, dtype=dtype, device=device)
     else:
         raise ValueError(f"the pool must be on a CUDA device or the CPU, not on {device}")
+    for index, view in enumerate(views):
+        if view.mixes:
+            mix_images(out.unflatten(0, (len(views), len(rows)))[index], parameters[:, index])
     return out.permute(0, 3, 1, 2)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 from numba import njit
 
 # numba's disk cache watches only the file of the cached function, and Triton's misses a module's constants.
+SOURCES = "columns.py", "formulas.py", "cpu_steps.py"
 SOURCES_DIGEST = hashlib.blake2b(
-    b"".join(Path(__file__).with_name(name).read_bytes() for name in ("columns.py", "formulas.py")), digest_size=4
+    b"".join(Path(__file__).with_name(name).read_bytes() for name in SOURCES), digest_size=4
 ).hexdigest()
 
 

@@ -4,6 +4,7 @@ A weighted sum of whole rows vectorises, and one along a row does not. So the im
 and resized again. It stays transposed, as `planes[channel, x, y]`, until it is written out.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,19 +14,24 @@ from torch import Tensor
 
 from . import columns, formulas
 from .caching import compiled_to_disk
+from .cpu_steps import recolour, take_later_steps
 from .formulas import compiled, f32
 from .pool import Pool
+from .view import View
 
 _STRIP = 16  # rows transposed together: a cache line of float32
 
 
-def render_into(out: Tensor, pool: Pool, rows: Tensor, parameters: Tensor, affine: tuple[float, ...]) -> None:
+def render_into(
+    out: Tensor, pool: Pool, rows: Tensor, parameters: Tensor, affine: tuple[float, ...], views: Sequence[View]
+) -> None:
     """Fill float32 `out`, (views * images, size, size, 3). `affine` is three gains and three biases."""
     arrays = [tensor.numpy() for tensor in (out, *pool, rows, parameters)]
     threads = max(min(torch.get_num_threads(), len(out)), 1)
+    has_later_steps = any(view.whole_image_steps for view in views) or None
 
     def work(thread: int) -> None:
-        _render_share(*arrays, np.array(affine, dtype=np.float32), thread, threads)
+        _render_share(*arrays, np.array(affine, dtype=np.float32), thread, threads, has_later_steps)
 
     # Python's threads, because numba's own pool makes a later fork unsafe, and reading images forks.
     with ThreadPoolExecutor(threads) as executor:
@@ -46,6 +52,7 @@ def _render_share(
     affine: np.ndarray,
     thread: int,
     threads: int,
+    has_later_steps: bool | None,
 ) -> None:
     size = out.shape[1]
     planes = np.empty((3, size, size), np.float32)
@@ -62,7 +69,9 @@ def _render_share(
             raise ValueError("a crop leaves its image: the parameters were drawn for other sizes")
 
         _resample(planes, pixels[offsets[row] :], stride, parameters)
-        _recolour(planes, parameters)
+        recolour(planes, parameters)
+        if has_later_steps is not None:  # numba leaves this out of the code that it compiles for None
+            take_later_steps(planes, blurred, parameters)
         blurs = parameters[columns.BLUR_RADIUS] > 0
         if blurs:
             _blur(blurred, planes, parameters)
@@ -141,32 +150,6 @@ def _resample(planes: np.ndarray, image: np.ndarray, stride: int, parameters: np
             if parameters[columns.BICUBIC] > 0:  # the cubic overshoots
                 for y in range(size):
                     line[y] = formulas.clamp(line[y], f32(255))
-
-
-@compiled
-def _recolour(planes: np.ndarray, parameters: np.ndarray) -> None:
-    red, green, blue = planes[0].ravel(), planes[1].ravel(), planes[2].ravel()
-    for step in range(int(parameters[columns.STEPS])):
-        operation, amount = int(parameters[columns.OPERATION + step]), parameters[columns.AMOUNT + step]
-        if operation == columns.HUE:
-            for i in range(len(red)):
-                red[i], green[i], blue[i] = formulas.turn_hue(amount, red[i], green[i], blue[i])
-        else:
-            mean = _mean_luma(planes) if operation == columns.CONTRAST else f32(0)
-            for i in range(len(red)):
-                red[i], green[i], blue[i] = formulas.blend(operation, amount, mean, red[i], green[i], blue[i])
-
-
-@compiled
-def _mean_luma(planes: np.ndarray) -> float:
-    size = planes.shape[1]
-    total = 0.0
-    for x in range(size):
-        line_total = f32(0)  # float32 is fast, and exact enough for one line
-        for y in range(size):
-            line_total += formulas.luma(planes[0, x, y], planes[1, x, y], planes[2, x, y])
-        total += line_total
-    return f32(total / size**2)
 
 
 @compiled

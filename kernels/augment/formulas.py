@@ -23,7 +23,7 @@ compiled = njit(fastmath=True, error_model="numpy", nogil=True)
 
 # The primitives. `f32` wraps each constant, because numba would widen the arithmetic around a bare one to float64.
 f32: Callable[[float], float] = cast(Any, np.float32)
-floor, exp, minimum, maximum = np.floor, np.exp, np.minimum, np.maximum
+floor, exp, sin, cos, minimum, maximum = np.floor, np.exp, np.sin, np.cos, np.minimum, np.maximum
 
 
 @compiled
@@ -111,6 +111,62 @@ def primary_share(angle: float, chroma: float) -> float:
     other_way = f32(6.0) * chroma - one_way
     distance = minimum(one_way, maximum(other_way, -other_way))
     return clamp(f32(2.0) * chroma - distance, chroma)
+
+
+@compiled
+def level(value: float) -> float:
+    """The nearest 8-bit value, for the operations that are defined on those."""
+    return floor(value + f32(0.5))
+
+
+@compiled
+def retone(operation: int, amount: float, value: float) -> float:
+    """Invert, posterise, or invert from a threshold up."""
+    posterised = floor((level(value) + f32(0.5)) / maximum(amount, f32(1.0))) * amount
+    inverts = (operation == columns.INVERT) | (level(value) >= amount)
+    return where(operation == columns.POSTERIZE, posterised, where(inverts, f32(255.0) - value, value))
+
+
+@compiled
+def stretched(value: float, low: float, high: float) -> float:
+    """Autocontrast: a channel's lowest level becomes black, and its highest white."""
+    return where(high > low, clamp((value - low) * f32(255.0) / maximum(high - low, f32(1.0)), f32(255.0)), value)
+
+
+@compiled
+def equalised(value: float, darker: float, below_highest: float) -> float:
+    """From the numbers of a channel's pixels that are below this level, and below its highest."""
+    per_level = floor((below_highest + f32(0.5)) / f32(255.0))
+    rank = floor((darker + floor(per_level * f32(0.5)) + f32(0.5)) / maximum(per_level, f32(1.0)))
+    return where(per_level > f32(0.0), minimum(rank, f32(255.0)), value)
+
+
+@compiled
+def sharpened(amount: float, value: float, sum_of_nine: float) -> float:
+    """Move away from Pillow's smoothed image."""
+    smooth = (sum_of_nine + f32(4.0) * value) / f32(13.0)
+    return clamp(smooth + amount * (value - smooth), f32(255.0))
+
+
+@compiled
+def warp_source(operation: int, amount: float, y: float, x: float, size: float) -> tuple[float, float]:
+    """The nearest pixel that a shear from the top left corner, a shift, or a rotation about the middle brings here."""
+    zero, half, middle = f32(0.0), f32(0.5), f32(0.5) * size
+    angle = where(operation == columns.ROTATE, amount * f32(0.017453292519943295), zero)
+    down, across = y + half - middle, x + half - middle
+    from_y = sin(angle) * across + cos(angle) * down - where(operation == columns.TRANSLATE_Y, amount, zero)
+    from_x = cos(angle) * across - sin(angle) * down - where(operation == columns.TRANSLATE_X, amount, zero)
+    from_y += where(operation == columns.SHEAR_Y, amount, zero) * (x + half)
+    from_x += where(operation == columns.SHEAR_X, amount, zero) * (y + half)
+    origin = middle + f32(0.001)  # shears often land between two pixels, where rounding must not decide
+    return floor(from_y + origin), floor(from_x + origin)
+
+
+@compiled
+def is_cut_out(parameters: Row, middle: float, y: float, x: float, size: float) -> Flag:
+    side, row = read(parameters, columns.CUTOUT_SIDE), floor((middle + f32(0.5)) / size)
+    top, left = row - floor(side * f32(0.5)), middle - row * size - floor(side * f32(0.5))
+    return (top <= y) & (y < top + side) & (left <= x) & (x < left + side)
 
 
 @compiled

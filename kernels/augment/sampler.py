@@ -15,7 +15,7 @@ import torch
 from numba import njit
 from torch import Tensor
 
-from . import columns
+from . import columns, mixing, policies
 from .caching import compiled_to_disk
 from .view import View
 
@@ -26,6 +26,7 @@ _BLUR_REACH = 3.5  # in sigmas; taps further out would add less than a tenth of 
 # The first counter of each choice.
 _FLIP, _JITTER, _GRAYSCALE, _BLUR, _SOLARIZE, _SIGMA = range(6)
 _PLACE, _ORDER, _AMOUNT, _BOX = 8, 12, 16, 20
+_CUTOUT, _MIXING, _POLICY = 100, 104, 108
 
 
 class _Settings(NamedTuple):
@@ -34,6 +35,7 @@ class _Settings(NamedTuple):
     size: int
     random_box: bool
     min_area: float
+    max_area: float
     short_side: int
     padding: int
     bicubic: bool
@@ -41,6 +43,11 @@ class _Settings(NamedTuple):
     strengths: tuple[float, ...]  # indexed by operation
     blur_sigma: tuple[float, ...]
     max_blur_radius: int
+    choices: np.ndarray
+    picks: int
+    fill: int
+    cutout: int
+    mixes: bool
 
 
 def draw(views: Sequence[View], sizes: np.ndarray, positions: np.ndarray, key: Sequence[int], size: int) -> Tensor:
@@ -59,6 +66,8 @@ def draw(views: Sequence[View], sizes: np.ndarray, positions: np.ndarray, key: S
     table = np.zeros((len(positions), len(views), columns.COUNT), dtype=np.float32)
     for index, view in enumerate(views):
         _draw_view(table, index, _settings(view, size), sizes, positions, _seed([*key, index]))
+        if view.mixes:
+            mixing.shape_draws(table[:, index], view, size)
     return torch.from_numpy(table)
 
 
@@ -68,10 +77,12 @@ def _seed(key: Sequence[int]) -> np.uint64:
 
 
 def _settings(view: View, size: int) -> _Settings:
+    choices, picks = policies.choices(view, size)
     return _Settings(
         size=int(size),
         random_box=view.crop == "resized",
         min_area=float(view.min_area),
+        max_area=float(view.max_area),
         short_side=round(size / view.center_fraction),
         padding=int(view.padding) if view.crop == "pad" else 0,
         bicubic=view.interpolation == "bicubic",
@@ -79,6 +90,11 @@ def _settings(view: View, size: int) -> _Settings:
         strengths=tuple(map(float, (view.brightness, view.contrast, view.saturation, view.hue))),
         blur_sigma=tuple(map(float, view.blur_sigma)),
         max_blur_radius=int(view.blur_window) // 2,
+        choices=choices,
+        picks=int(picks),
+        fill=int(view.policy_fill),
+        cutout=int(view.cutout),
+        mixes=view.mixes,
     )
 
 
@@ -96,6 +112,9 @@ def _draw_view(
         row[columns.BICUBIC] = view.bicubic
         row[columns.HORIZONTAL + columns.FLIP] = _happens(view, stream, _FLIP)
         _draw_colour(row, view, stream)
+        _draw_policy(row, view, stream)
+        for number in range(4 * view.mixes):
+            row[columns.MIXED_SHARE + number] = _uniform(stream, _MIXING + number, 0.0, 1.0)
         if _happens(view, stream, _BLUR):
             sigma = _uniform(stream, _SIGMA, view.blur_sigma[0], view.blur_sigma[1])
             row[columns.BLUR_SIGMA] = sigma
@@ -118,7 +137,7 @@ def _draw_center(row: np.ndarray, view: _Settings, height: int, width: int, stre
 def _draw_box(row: np.ndarray, view: _Settings, height: int, width: int, stream: np.uint64) -> None:
     """RandomResizedCrop: the first of ten boxes that fits, or else the largest central one."""
     for attempt in range(_CROP_ATTEMPTS):
-        area = height * width * _uniform(stream, _BOX + 2 * attempt, view.min_area, 1.0)
+        area = height * width * _uniform(stream, _BOX + 2 * attempt, view.min_area, view.max_area)
         aspect = math.exp(math.log(_MAX_ASPECT) * _uniform(stream, _BOX + 2 * attempt + 1, -1.0, 1.0))
         box_height, box_width = np.rint(math.sqrt(area / aspect)), np.rint(math.sqrt(area * aspect))
         if 0 < box_height <= height and 0 < box_width <= width:
@@ -153,10 +172,27 @@ def _draw_colour(row: np.ndarray, view: _Settings, stream: np.uint64) -> None:
     if _happens(view, stream, _GRAYSCALE):
         operations[steps], amounts[steps] = columns.SATURATION, 0
         steps += 1
-    row[columns.STEPS] = row[columns.CONTRAST_STEP] = steps
+    row[columns.COLOUR_STEPS] = row[columns.CONTRAST_STEP] = steps
     for step in range(steps):
         if operations[step] == columns.CONTRAST:
             row[columns.CONTRAST_STEP] = step
+
+
+@njit(error_model="numpy")
+def _draw_policy(row: np.ndarray, view: _Settings, stream: np.uint64) -> None:
+    """AutoAugment or RandAugment, then Cutout."""
+    operations, amounts, steps = row[columns.OPERATION :], row[columns.AMOUNT :], int(row[columns.COLOUR_STEPS])
+    for pick in range(view.picks):
+        choice = view.choices[_below(stream, _POLICY + 8 * pick, float(len(view.choices)))]
+        for step in range(len(choice)):
+            counter = _POLICY + 8 * pick + 1 + 2 * step
+            if _uniform(stream, counter, 0.0, 1.0) < choice[step, 1]:
+                operations[steps], amounts[steps] = choice[step, 0], choice[step, 2 + _below(stream, counter + 1, 2.0)]
+                steps += 1
+    if view.cutout:
+        operations[steps], amounts[steps] = columns.CUTOUT, _below(stream, _CUTOUT, float(view.size**2))
+        steps += 1
+    row[columns.STEPS], row[columns.FILL], row[columns.CUTOUT_SIDE] = steps, view.fill, view.cutout
 
 
 @njit

@@ -27,6 +27,16 @@ def exp(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sin(value: tl.tensor) -> tl.tensor:
+    return tl.sin(value)
+
+
+@triton.jit
+def cos(value: tl.tensor) -> tl.tensor:
+    return tl.cos(value)
+
+
+@triton.jit
 def minimum(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.minimum(first, second)
 
@@ -58,6 +68,13 @@ luma = _port(formulas.luma)
 blend = _port(formulas.blend)
 turn_hue = _port(formulas.turn_hue)
 primary_share = _port(formulas.primary_share)
+level = _port(formulas.level)
+retone = _port(formulas.retone)
+stretched = _port(formulas.stretched)
+equalised = _port(formulas.equalised)
+sharpened = _port(formulas.sharpened)
+warp_source = _port(formulas.warp_source)
+is_cut_out = _port(formulas.is_cut_out)
 gaussian = _port(formulas.gaussian)
 reflect = _port(formulas.reflect)
 finish = _port(formulas.finish)

@@ -21,6 +21,8 @@ from .triton_formulas import (
     turn_hue,
 )
 
+ALL_GO_ON = tl.constexpr(2)  # to the steps on whole images; at 1, only the views that are blurred go on
+
 
 @triton.jit
 def locate(table: tl.tensor, batch: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
@@ -30,11 +32,17 @@ def locate(table: tl.tensor, batch: tl.tensor, size: tl.tensor, TILE: tl.constex
     view, index = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     views_per_image = tl.num_programs(0) // (tiles * batch)
     parameters = table + (view % batch * views_per_image + view // batch) * columns.COUNT
+    return view, parameters, tile_of(view, index, size, TILE)
+
+
+@triton.jit
+def tile_of(view: tl.tensor, index: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     # A thread's pixels fall in one column, so it computes their horizontal weights once.
+    across = tl.cdiv(size, TILE)
     pixel = tl.arange(0, TILE * TILE)
     y, x = index // across * TILE + pixel // TILE, index % across * TILE + pixel % TILE
     origin = view.to(tl.int64) * (3 * size * size)
-    return view, parameters, (origin, size, tl.minimum(y, size - 1), tl.minimum(x, size - 1), (y < size) & (x < size))
+    return origin, size, tl.minimum(y, size - 1), tl.minimum(x, size - 1), (y < size) & (x < size)
 
 
 @triton.jit
@@ -117,17 +125,17 @@ def resume_at_contrast(
     parameters: tl.tensor,
     tile: tl.tuple,
     affine: tl.tuple,
-    blurs: tl.tensor,
+    goes_on: tl.tensor,
     total_luma: tl.tensor,
     r: tl.tensor,
     g: tl.tensor,
     b: tl.tensor,
 ) -> None:
-    """Take the remaining colour steps, then leave the pixels to the blur or write them out."""
+    """Take the remaining colour steps, then leave the pixels to a later stage or write them out."""
     _, size, _, _, _ = tile
-    first, stop = integer(parameters, columns.CONTRAST_STEP), integer(parameters, columns.STEPS)
+    first, stop = integer(parameters, columns.CONTRAST_STEP), integer(parameters, columns.COLOUR_STEPS)
     r, g, b = recolour(parameters, first, stop, total_luma / (size * size), r, g, b)
-    if (blurs != 0) & (integer(parameters, columns.BLUR_RADIUS) > 0):
+    if (goes_on == ALL_GO_ON) | ((goes_on != 0) & (integer(parameters, columns.BLUR_RADIUS) > 0)):
         stash(planes, tile, r, g, b)
     else:
         write(out, parameters, tile, affine, r, g, b)

@@ -43,7 +43,7 @@ def test_the_benchmark_reports_on_a_folder_of_photos(tmp_path, monkeypatch, caps
     monkeypatch.setattr(augment, "CASES", [dataclasses.replace(case, cpu_batch=2) for case in augment.CASES])
     Image.new("L", (500, 300), 90).save(tmp_path / "gray.JPG")
     augment.main([str(tmp_path), "--rounds", "1", "--json", str(tmp_path / "report.json")])
-    small, large = json.loads((tmp_path / "report.json").read_text())["cases"]
+    small, large, *_ = json.loads((tmp_path / "report.json").read_text())["cases"]
     assert (small["size"], large["size"]) == (32, 224)
     assert list(large["views_per_s_per_core"]) == ["onward", "torchvision", "torchvision, Pillow's blur"]
     assert f"{small['views_per_s_per_core']['onward']:,.0f}" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""`onward bench augment`: the strong view, fused, beside torchvision's pipeline on PIL images."""
+"""`onward bench augment`: fused views beside torchvision's pipeline on PIL images."""
 
 import argparse
 import dataclasses
@@ -39,13 +39,20 @@ GPU_BATCH = 384  # three views of 128 images
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    name: str
     view: View
     size: int
     source: tuple[int, int]  # a synthetic image's height and width
     cpu_batch: int
 
 
-CASES = (Case(STRONG, 32, (32, 32), 256), Case(dataclasses.replace(STRONG, blur=0.5), 224, (300, 400), 32))
+CASES = (
+    Case("Strong view", STRONG, 32, (32, 32), 256),
+    Case("Strong view", dataclasses.replace(STRONG, blur=0.5), 224, (300, 400), 32),
+    Case("AutoAugment and Cutout", View(crop="pad", flip=0.5, policy="cifar10", cutout=16), 32, (32, 32), 256),
+    Case("RandAugment", View(crop="pad", flip=0.5, policy="rand"), 32, (32, 32), 256),
+    Case("RandAugment", View(crop="resized", flip=0.5, policy="rand"), 224, (300, 400), 32),
+)
 
 
 def source_images(case: Case, folder: Path | None) -> list[Image.Image]:
@@ -135,7 +142,7 @@ def main(argv: Sequence[str]) -> None:
     for case in CASES:
         images = source_images(case, args.photos)
         rates = measure_cpu(case, images, args.rounds)
-        print(f"Strong view at {case.size} px, views/s on one core")
+        print(f"{case.name} at {case.size} px, views/s on one core")
         for name, rate in rates.items():
             gain = "" if name == "onward" else f"   onward is {rates['onward'] / rate:.1f} times as fast"
             print(f"  {name:28}{rate:12,.0f}{gain}")
@@ -143,5 +150,5 @@ def main(argv: Sequence[str]) -> None:
         if on_gpu:
             times = f"{GPU_BATCH} views take {on_gpu['gpu_us']:.0f} us, and {on_gpu['host_us']:.0f} us to launch"
             print(f"  onward on {gpu}: {on_gpu['views_per_s']:,.0f} views/s; {times}")
-        cases.append({"size": case.size, "views_per_s_per_core": rates, "gpu": on_gpu})
+        cases.append({"view": case.name, "size": case.size, "views_per_s_per_core": rates, "gpu": on_gpu})
     write_json(args.json, {**machine(), "images": str(args.photos or "synthetic"), "cases": cases})

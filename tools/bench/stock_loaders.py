@@ -45,12 +45,38 @@ class PillowBlur:
         return image.filter(ImageFilter.GaussianBlur(random.uniform(*self.sigma)))
 
 
+@dataclass(frozen=True)
+class Cutout:
+    side: int
+
+    def __call__(self, image: Any) -> Any:
+        height, width = v2.functional.get_size(image)
+        top, left = random.randrange(height) - self.side // 2, random.randrange(width) - self.side // 2
+        box = max(0, left), max(0, top), left + self.side, top + self.side
+        if isinstance(image, Tensor):
+            image = image.clone()
+            image[:, box[1] : box[3], box[0] : box[2]] = 0
+        else:
+            image = image.copy()
+            image.paste(0, box)
+        return image
+
+
+def whole_image_steps(view: View, api: ModuleType) -> list[Any]:
+    fill, steps = [view.policy_fill] * 3, []
+    if view.policy == "rand":
+        steps = [api.RandAugment(view.rand_operations, view.rand_magnitude, fill=fill)]
+    elif view.policy != "none":
+        steps = [api.AutoAugment(api.AutoAugmentPolicy(view.policy), fill=fill)]
+    return [*steps, Cutout(view.cutout)] if view.cutout else steps
+
+
 def augmentations(view: View, size: int, api: ModuleType, pillow_blur: bool, fitted: bool = False) -> list[Any]:
     """`api` is either version of torchvision's transforms. `fitted` images are `size` x `size` already."""
     interpolation = api.InterpolationMode(view.interpolation)
     steps = []
     if view.crop == "resized":
-        steps = [api.RandomResizedCrop(size, (view.min_area, 1.0), interpolation=interpolation)]
+        steps = [api.RandomResizedCrop(size, (view.min_area, view.max_area), interpolation=interpolation)]
     elif not (fitted and view.center_fraction == 1):
         steps = [api.Resize(round(size / view.center_fraction), interpolation), api.CenterCrop(size)]
     if view.crop == "pad":
@@ -61,6 +87,7 @@ def augmentations(view: View, size: int, api: ModuleType, pillow_blur: bool, fit
         api.RandomHorizontalFlip(view.flip),
         api.RandomApply([jitter], view.jitter),
         api.RandomGrayscale(view.grayscale),
+        *(api.RandomApply([step], 1) for step in whole_image_steps(view, api)),
         api.RandomApply([blur], view.blur),
         api.RandomSolarize(128, view.solarize),
     )

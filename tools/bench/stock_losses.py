@@ -45,3 +45,9 @@ def barlow(a: Tensor, b: Tensor, *, off_diagonal: float) -> Tensor:
     correlation = (a.T @ b).float() / len(a)
     diagonal = correlation.diagonal()
     return (diagonal - 1).square().sum() + off_diagonal * (correlation.square().sum() - diagonal.square().sum())
+
+
+def queue_contrast(queries: Tensor, keys: Tensor, queue: Tensor, *, temperature: float) -> Tensor:
+    queries, keys = F.normalize(queries, dim=1) / temperature, F.normalize(keys, dim=1)
+    scores = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ queue.clone().T], 1)  # the step overwrites it
+    return -F.log_softmax(scores, dim=1)[:, 0].mean()

@@ -152,7 +152,10 @@ class Benchmark:
                 "the baselines are stock versions of Onward's own methods and ResNets, so no others can be timed "
                 "beside them. `onward run` shows any recipe's images/s, and keeps them in metrics.parquet."
             )
-        if untimed := {recipe.method.name for recipe in recipes} & UNTIMED:
+        untimed = {recipe.method.name for recipe in recipes} & UNTIMED
+        untimed |= {"multi-crop" for recipe in recipes if getattr(recipe.method, "small_crops", None)}
+        untimed |= {"mixing" for recipe in recipes if any(view.mixes for view in recipe.views.values())}
+        if untimed:
             raise UserError(
                 f"the benchmark has no stock version of {min(untimed)}'s steps. `onward run` shows any recipe's "
                 "images/s, and keeps them in metrics.parquet."

@@ -7,11 +7,15 @@ from contextlib import closing
 from itertools import groupby, islice
 from pathlib import Path
 
+import numpy as np
+
 from ...data.holding import byte_counts
 from ...data.scenario import TaskSequence
 from ...loading.building import build_method
+from ...loading.classes import method_class
 from ...loading.in_vain import refuse
 from ...loading.recipes import dump_recipe, load_and_judge, override, shipped_recipes
+from ...methods.pretrained.base import Pretrained
 from ...recipe import Recipe
 from ...runtime.hardware import Hardware
 from ...training.feed import open_feed
@@ -60,9 +64,15 @@ def task_table(recipe: Recipe, tasks: TaskSequence) -> Iterator[str]:
     """Of each task's own images. Exemplars and further phases come on top."""
     yield "Task  Classes  Train images  Test images  Decoded MB  Epochs  Steps/epoch  Class names"
     for index, stage in enumerate(tasks.stages):
-        tested = sum(len(part.test.samples_in(stage.classes)) for part in tasks.parts)
+        tested = sum(
+            np.count_nonzero(part.test.in_task(tasks.tested[recipe.scenario.skip + index])) for part in tasks.parts
+        )
         megabytes = byte_counts(stage.source.split.measure(stage.samples)).sum() / 1e6
         epochs, steps = recipe.train.of_task(index).epochs, recipe.train.steps_per_epoch(len(stage.samples))
+        if issubclass(method := method_class(recipe.method.name), Pretrained) and not method.trains(
+            recipe.method, index
+        ):
+            epochs = steps = 0
         names = [tasks.class_names[label] for label in stage.classes]
         shown = ", ".join(names[:NAMES_SHOWN] + ["..."] * (len(names) > NAMES_SHOWN))
         sizes = f"{len(names):9}{len(stage.samples):14,}{tested:13,}{megabytes:12,.1f}{epochs:8}{steps:13,}"

@@ -49,7 +49,8 @@ class Line:
         """Under `TEXT_HEADINGS`."""
         counts = [row.count for row in self.rows]
         score = max(row.score for row in self.rows)  # an unfinished row has none
-        return [self.rows[0].variant, score, " / ".join(counts) if len(set(counts)) > 1 else counts[0]]
+        name = self.rows[0].variant + max(row.mark for row in self.rows)
+        return [name, score, " / ".join(counts) if len(set(counts)) > 1 else counts[0]]
 
 
 @dataclass(frozen=True)

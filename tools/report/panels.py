@@ -17,6 +17,9 @@ KINDS = {
     "epochs.loss": Kind("Loss", "the weighted total", "Loss", by_epoch=True),
     "epochs.images_per_s": Kind("Throughput", "training images per second", by_epoch=True, spans=(0,)),
     "epochs.online_knn": Kind("Online k-NN", "during training, %", "k-NN accuracy (%)", by_epoch=True),
+    "epochs.online_accuracy": Kind("Online accuracy", "during training, %", "Accuracy (%)", by_epoch=True),
+    "epochs.spread": Kind("Spread", "of the unit features; 0 is a collapse", by_epoch=True, spans=(0,)),
+    "epochs.effective_rank": Kind("Effective rank", "of the unit features; 1 is a collapse", by_epoch=True, spans=(0,)),
     "spectrum": Kind("Spectrum", "the last model's features, % of variance", "Variance (%)", "Eigenvalue", log=True),
 }
 LONGEST_STEM = 60

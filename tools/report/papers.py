@@ -36,13 +36,11 @@ def all_published() -> list[Published]:
 
 def published_for(run: Run) -> dict[str, Published]:
     """By metric. A recipe's name says its data and method, so that only likely recipes are loaded."""
-    likely = [
-        f"{prefix}_{run.keys['method.name']}" for prefix, parts in papers()["data"].items() if is_data(run, parts)
-    ]
+    likely = [[prefix, run.keys["method.name"]] for prefix, parts in papers()["data"].items() if is_data(run, parts)]
     return {
         entry.metric: entry
         for entry in all_published()
-        if entry.command.split()[0].removesuffix("_ours") in likely and is_recipe(run, entry.command)
+        if entry.command.split()[0].split("_")[:2] in likely and is_recipe(run, entry.command)
     }
 
 

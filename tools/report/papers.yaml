@@ -5,6 +5,8 @@ data:
   c10: [&cifar10 {classes: 10, among_them: [airplane, automobile, frog, truck], train: [50000, 50000], test: 10000}]
   c100: [&cifar100 {classes: 100, among_them: [apple, aquarium_fish, worm], train: [50000, 50000], test: 10000}]
   c100x20: [*cifar100]
+  c100b0: [*cifar100]
+  inr: [{classes: 200, among_them: [], train: [24000, 24000], test: 6000}]
   pair: [*cifar10, *cifar100]
   in100: [{classes: 100, among_them: [], train: [120000, 130000], test: 5000}]  # the key data.classes names them
 
@@ -148,3 +150,128 @@ tables:
       pair_sl: 55.3
       pair_barlow: 48.0
       pair_slmlp: 36.7
+
+  - source: PyCIL and its authors' survey, read off a plot to within about 1
+    metric: aia
+    figures:
+      c100b0_replay: "59.2"
+      c100b0_replay scenario.base=50: "52.4"
+      c100b0_ewc: "29.8"
+      c100b0_ewc scenario.base=50: "25.7"
+      c100b0_lwf: "43.5"
+      c100b0_lwf scenario.base=50: "41.1"
+      c100b0_bic: "65.1"
+      c100b0_bic scenario.base=50: "61.1"
+      c100b0_wa: "67.1"
+      c100b0_wa scenario.base=50: "64.2"
+      c100b0_der: "69.8"
+      c100b0_der scenario.base=50: "68.2"
+
+  - source: PyCIL and its authors' survey, read off a plot to within about 1
+    metric: last
+    figures:
+      c100b0_replay: "41.0"
+      c100b0_replay scenario.base=50: "41.3"
+      c100b0_ewc: "12.4"
+      c100b0_ewc scenario.base=50: "11.5"
+      c100b0_lwf: "23.2"
+      c100b0_lwf scenario.base=50: "25.0"
+      c100b0_bic: "50.8"
+      c100b0_bic scenario.base=50: "49.2"
+      c100b0_wa: "52.3"
+      c100b0_wa scenario.base=50: "55.8"
+      c100b0_der: "58.6"
+      c100b0_der scenario.base=50: "61.9"
+      c100b0_memo scenario.base=50: "63"
+      c100b0_foster: "53"
+
+  - source: FOSTER's README
+    metric: aia
+    figures:
+      c100b0_foster_aa: "72.90"
+      c100b0_foster_aa scenario.base=50 memory.per_class=20 method.boosting_beta=0.94 method.boosting_beta_fall=0: "70.10"
+
+  - source: PyCIL
+    metric: aia
+    figures:
+      c100b0_fetril scenario.base=50: "65.78"
+      c100b0_fetril scenario.base=50 method.classifier=svm: "65.38"
+
+  - source: Buzzega et al. (2020)
+    second_hand: true
+    metric: last
+    figures:
+      c10_er memory.total=200: "44.79"
+      c10_derpp memory.total=200 method.alpha=0.1: "64.88"
+      c10_er: "57.74"
+      c10_derpp: "72.70"
+
+  - source: Buzzega et al. (2020)
+    second_hand: true
+    metric: task_il
+    figures:
+      c10_er memory.total=200: "91.19"
+      c10_derpp memory.total=200 method.alpha=0.1: "91.92"
+      c10_er: "93.61"
+      c10_derpp: "93.88"
+
+  - source: Mammoth's reproduction targets
+    metric: last
+    figures:
+      c10_agem: "19.94"
+      c10_erace_online: "42.6"
+      c100_derpp: "38.25"
+
+  - source: Zhou et al. (CVPR 2024), EASE's table
+    metric: aia
+    figures:
+      c100_simplecil scenario.increment=5: "87.57"
+      c100_aper scenario.increment=5: "90.65"
+      c100_ease scenario.increment=5: "91.51"
+      c100_l2p scenario.increment=5 method.vote=true: "85.94"
+      c100_dualprompt scenario.increment=5 method.vote=true: "87.87"
+      inr_simplecil scenario.increment=5: "62.58"
+      inr_aper scenario.increment=5: "72.35"
+      inr_ease scenario.increment=5: "78.31"
+      inr_l2p scenario.increment=5 method.vote=true: "66.53"
+      inr_dualprompt scenario.increment=5 method.vote=true: "63.31"
+      c100_coda scenario.increment=5 method.components=5: "89.11"
+
+  - source: Zhou et al. (CVPR 2024), EASE's table
+    metric: last
+    figures:
+      c100_simplecil scenario.increment=5: "81.26"
+      c100_aper scenario.increment=5: "85.15"
+      c100_ease scenario.increment=5: "85.80"
+      c100_l2p scenario.increment=5 method.vote=true: "79.93"
+      c100_dualprompt scenario.increment=5 method.vote=true: "81.15"
+      inr_simplecil scenario.increment=5: "54.55"
+      inr_aper scenario.increment=5: "64.33"
+      inr_ease scenario.increment=5: "70.58"
+      inr_l2p scenario.increment=5 method.vote=true: "59.22"
+      inr_dualprompt scenario.increment=5 method.vote=true: "55.22"
+      c100_coda scenario.increment=5 method.components=5: "81.96"
+
+  - source: The authors' repositories
+    metric: last
+    figures:
+      c100_ranpac: "92.2"
+      c100_ranpac method.adapter_width=0: "89.0"
+      c100_fecam: "85.7"
+      c100_slca: "91.53"
+      c100_inflora: "86.33"
+      inr_inflora: "75.34"
+
+  - source: The authors' repositories
+    metric: aia
+    figures:
+      c100_inflora: "91.19"
+      inr_inflora: "80.60"
+
+  - source: The methods' papers
+    second_hand: true
+    metric: last
+    figures:
+      c100_l2p method.vote=true: "83.83"
+      c100_dualprompt method.vote=true: "86.51"
+      c100_coda: "86.25"

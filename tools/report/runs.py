@@ -20,7 +20,19 @@ from .text import printable
 
 Keys = dict[str, Any]
 
-SUMMARY_FIGURES = "aia", "last", "aa_old", "aa_new", "forgetting"
+SUMMARY_FIGURES = (
+    "aia",
+    "last",
+    "aa_old",
+    "aa_new",
+    "forgetting",
+    "average_forgetting",
+    "bwt",
+    "fwt",
+    "task_il",
+    "top5",
+    "memory_mb",
+)
 NEEDED_KEYS: Keys = {
     "seed": int,
     "data.root": str | list,
@@ -32,6 +44,9 @@ NEEDED_KEYS: Keys = {
 NEWER_KEYS: Keys = {"data.allow_test_copies": False, "model.frozen": False, "train.groups": []}
 NEWER_KEYS |= {"memory.round_down": False, "model.head_init": "torch"}
 NEWER_OPTIMIZER_KEYS: Keys = {"micro_batches": 1, "betas": [0.9, 0.999], "eps": 1e-8, "schedule_by": "epoch"}
+NEWER_OPTIMIZER_KEYS |= {"lars_vectors": False}
+NEWER_VIEW_KEYS: Keys = {"policy": "none", "policy_fill": 0, "rand_operations": 2, "rand_magnitude": 9, "cutout": 0}
+NEWER_VIEW_KEYS |= {"max_area": 1.0, "mixup": 0.0, "cutmix": 0.0}
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,7 @@ class Run:
         summary, last = self.summary, self.analyses["tasks"][-1]
         found: dict[str, Any] = {
             **{name: summary.get(name) for name in SUMMARY_FIGURES},
+            "parameters": summary["parameters"] / 1e6 if "parameters" in summary else None,
             "nme_aia": summary.get("nme", {}).get("aia"),
             "nme_last": summary.get("nme", {}).get("last"),
             "best_knn_last": summary.get("best_knn", {}).get("last"),
@@ -58,6 +74,12 @@ class Run:
             "task_exclusion_difference": self.analyses.get("task_exclusion_difference"),
         }
         return {name: float(value) for name, value in found.items() if value is not None}
+
+    @property
+    def augmentation(self) -> str:
+        """Equal for runs whose methods train on the same view."""
+        prefix = f"views.{self.keys.get('method.view')}."
+        return repr(sorted((k.removeprefix(prefix), as_typed(v)) for k, v in self.keys.items() if k.startswith(prefix)))
 
     @property
     def data(self) -> Data:
@@ -131,8 +153,10 @@ def read_run(folder: Path, problems: list[str]) -> Run:
 
 def with_newer_keys(keys: Keys) -> Keys:
     """So that a run of an earlier release is averaged with today's further seeds."""
-    sections = [key.removesuffix(".last_batch") for key in keys if key.endswith(".last_batch")]
-    newer = NEWER_KEYS | {f"{s}.{key}": value for s in sections for key, value in NEWER_OPTIMIZER_KEYS.items()}
+    newer = {**NEWER_KEYS}
+    for mark, added in (".last_batch", NEWER_OPTIMIZER_KEYS), (".blur_window", NEWER_VIEW_KEYS):
+        sections = [key.removesuffix(mark) for key in keys if key.endswith(mark)]
+        newer |= {f"{section}.{key}": value for section in sections for key, value in added.items()}
     return keys | {key: value for key, value in newer.items() if key not in keys}
 
 

@@ -1,6 +1,7 @@
 """What the table says, in whichever format."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,6 +21,11 @@ METRICS = {
     "aa_old": "AA_old",
     "aa_new": "AA_new",
     "forgetting": "Forgetting",
+    "average_forgetting": "Avg. forgetting",
+    "bwt": "BWT",
+    "fwt": "FWT",
+    "task_il": "Task-IL",
+    "top5": "Top-5",
     "nme_aia": "NME AIA",
     "nme_last": "NME last",
     "best_knn_last": "Best k-NN",
@@ -27,9 +33,13 @@ METRICS = {
     "holding_95_percent": "Eigenvalues for 95%",
     "forward_transfer": "Forward transfer",
     "task_exclusion_difference": "Task exclusion",
+    "parameters": "Params (M)",
+    "memory_mb": "Memory (MB)",
 }
-LOWER_IS_BETTER = {"forgetting"}
-UNRANKED = {"holding_95_percent", "task_exclusion_difference"}
+SIZES = "parameters", "memory_mb"
+AUGMENTATION_MARK = "(aug.)"
+LOWER_IS_BETTER = {"forgetting", "average_forgetting"}
+UNRANKED = {"holding_95_percent", "task_exclusion_difference", *SIZES}
 SCORES = {"nme": "NME", "knn": "k-NN"}
 TEXT_HEADINGS = "Method", "Score", "Runs"  # the other columns hold figures
 
@@ -50,6 +60,7 @@ class Row:
     group: Group
     published: dict[str, Published]
     differences: dict[str, Difference] = field(default_factory=dict)  # from the baseline
+    mark: str = ""  # follows its name
 
     @property
     def score(self) -> str:
@@ -71,6 +82,8 @@ class Row:
         if column.kind == "paper":
             entry = self.published.get(column.metric)
             return entry.figure + "*" * entry.second_hand if entry else ""
+        if column.kind == "ours" and column.metric in SIZES and column.metric in self.group.figures:
+            return f"{self.group.figures[column.metric].mean:.2f}"
         return str((self.group.figures if column.kind == "ours" else self.differences).get(column.metric, ""))
 
 
@@ -89,6 +102,7 @@ class Table:
         usual = {"aia", "last", *published}
         if any("best_knn_last" in row.group.figures for row in self.rows):
             usual.add("best_knn_last")
+        usual |= {size for size in SIZES if any(size in row.group.figures for row in self.rows)}
         columns = []
         for metric in dict.fromkeys(self.metrics) or [metric for metric in METRICS if metric in usual]:
             beside = Column(metric, "difference"), Column(metric, "paper")
@@ -101,13 +115,17 @@ class Table:
 
     def cells(self, row: Row) -> list[str]:
         score = row.score + " (validation)" * is_validation(row.group.first)
-        return [row.label, score, row.count, *map(row.figure, self.columns)]
+        return [row.label + row.mark, score, row.count, *map(row.figure, self.columns)]
 
     @property
     def notes(self) -> list[str]:
         notes = ["Accuracy in percent: mean ± sample standard deviation over seeds."]
         if Column("best_knn_last", "ours") in self.columns:
             notes.append("Best k-NN is the best of 42 probes after the last task, chosen on the test data.")
+        if Column("memory_mb", "ours") in self.columns:
+            notes.append("Memory is the last model, the method's other state, and its exemplars as 8-bit inputs.")
+        if any(row.mark for row in self.rows):
+            notes.append(f"{AUGMENTATION_MARK} marks augmentation other than that of most rows in the same setting.")
         if self.baseline is not None:
             notes.append(
                 f"Diff. is the mean difference from {self.baseline} over the seeds that both have, with its "
@@ -149,7 +167,15 @@ def tabulate(arguments: Sequence[str], metrics: Sequence[str] = (), baseline: st
     groups.sort(key=lambda group: (data[group], method_name(group), natural_order(labels[group])))
     ordered = [group for same in partition(groups, lambda group: group.scenario) for group in same]
     rows = [Row(labels[group], variants[group], group, published_for(group.first)) for group in ordered]
+    rows = [row for same in partition(rows, lambda row: row.group.scenario) for row in with_marks(same)]
     return Table(rows if baseline is None else compared_with(baseline, rows), problems, metrics, baseline)
+
+
+def with_marks(rows: list[Row]) -> list[Row]:
+    """Of one setting. Where no augmentation has a majority, all are marked."""
+    uses = Counter(row.group.first.augmentation for row in rows)
+    unusual = [row for row in rows if 2 * uses[row.group.first.augmentation] <= len(rows)]
+    return [replace(row, mark=f" {AUGMENTATION_MARK}") if row in unusual else row for row in rows]
 
 
 def compared_with(baseline: str, rows: list[Row]) -> list[Row]:

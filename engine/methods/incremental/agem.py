@@ -25,6 +25,8 @@ class AGEM(Buffered):
     """No step may raise the loss on a batch of remembered images, to first order. Every task has an equal share of
     the buffer."""
 
+    revisits_classes = True
+
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)
         if self.capacity < plan.tasks:

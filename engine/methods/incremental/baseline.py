@@ -38,6 +38,8 @@ class Baseline(Method):
     """Whether the model after the task before is kept as a teacher, for `retention`."""
     refuses_framework: ClassVar[str | None] = None
     """Why Murata et al.'s framework cannot wrap it, as what follows "it"."""
+    takes_mixed_labels: ClassVar[bool] = False
+    """Whether its losses use labels only in `F.cross_entropy`, as mixup and CutMix need. It is not inherited."""
     seen: Tensor
     old: Tensor
     class_means: Tensor
@@ -98,7 +100,7 @@ class Baseline(Method):
 
     def begin(self, task: Task) -> None:
         """Bring the masks and the teacher up to the task."""
-        self.old[: task.classes.start] = True
+        self.old[: task.old_classes] = True
         self.seen[: task.classes.stop] = True
         self.has_teacher = self.distills and task.index > 0
         if self.has_teacher:
@@ -117,6 +119,7 @@ class Baseline(Method):
             training=[self.backbone, self.head],
             optimization=self.recipe.train.of_task(task.index),
             loss_weights={"classification": beta_cls, **self.retention_weights(beta_kdl)},
+            soft_labels=self.plan.classes * vars(type(self)).get("takes_mixed_labels", False),
         )
 
     def loss(self, images: Tensor, labels: Tensor) -> Losses:

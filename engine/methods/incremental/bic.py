@@ -42,6 +42,7 @@ class BiC(ILBaseline):
 
     options: Options
     head: CorrectedHead
+    revisits_classes = False
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)

@@ -27,6 +27,7 @@ class ER(Buffered):
 
     remembers_in_first_task = True
     replays = 1
+    revisits_classes = True
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)
@@ -101,6 +102,7 @@ class ERACE(ER):
         """Mask and replay in the first task too, as the authors' code does. Mammoth's default does neither there."""
 
     options: Options
+    revisits_classes = False
 
     def make_head(self, width: int, classes: int) -> nn.Module:
         return FixedCosineHead(width, classes, temperature=0.1)

@@ -42,6 +42,9 @@ class EWC(AmongNewClasses):
     def weights(self) -> list[nn.Parameter]:
         return [weight for network in self.networks() for weight in network.parameters()]
 
+    def also_kept(self) -> Iterator[Tensor]:
+        return self.fisher.parameters()
+
     def loss(self, images: Tensor, labels: Tensor) -> Losses:
         terms = super().loss(images, labels)
         if not self.is_anchored:
@@ -75,7 +78,7 @@ class EWC(AmongNewClasses):
     @torch.no_grad()
     def consolidate(self, task: Task, of_task: dict[nn.Parameter, Tensor]) -> None:
         """Blend the task's Fisher in by its share of the classes. The new rows of the head have no other."""
-        new_share, rows = len(task.classes) / task.classes.stop, slice(task.classes.start, task.classes.stop)
+        new_share, rows = 1 - task.old_share, slice(task.old_classes, task.classes.stop)
         of_head = {*self.head.parameters()}
         for fisher, theta, anchor in zip(
             self.fisher.parameters(), self.weights(), self.anchor.parameters(), strict=True

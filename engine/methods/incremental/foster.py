@@ -36,6 +36,8 @@ class FOSTER(Baseline):
     class Options(MethodOptions):
         boosting_beta: Annotated[Decay, Later, Search((0.94, 0.96, 0.98))] = 0.96
         """beta_1, of the class weights that divide the logits while boosting. At 0 all classes weigh the same."""
+        boosting_beta_fall: Annotated[Decay, Later] = 0.0
+        """By how much beta_1 falls from one boosted task to the next, down to 0."""
         compression_beta: Annotated[Decay, Later] = 0.97
         """beta_2, of the class weights that multiply the boosted model's probabilities."""
         distillation: Annotated[NonNegativeFloat, Later] = 1.0
@@ -50,6 +52,7 @@ class FOSTER(Baseline):
     class_weights: Tensor
     distills = True
     begins_as = "replay"
+    takes_mixed_labels = True
     refuses_framework = "trains its own backbone only by distillation, which leaves no classification loss to share"
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
@@ -74,7 +77,7 @@ class FOSTER(Baseline):
 
         booster.load_state_dict(self.new_booster().state_dict())
         booster.head.take_rows(self.head, task.classes.start)
-        self.weigh_classes(counts, options.boosting_beta)
+        self.weigh_classes(counts, max(0, options.boosting_beta - (task.index - 1) * options.boosting_beta_fall))
         with learning_only(booster, self.learning_rows(task)):
             yield replace(
                 phase,

@@ -25,6 +25,8 @@ class ILBaseline(Baseline):
     options: Options
     distills = True
     begins_as = "replay"
+    revisits_classes = True
+    takes_mixed_labels = True
 
     def retention(self, student: Pass, teacher: Pass, labels: Tensor) -> Losses:
         return {"logits": soft_cross_entropy(student.outputs, teacher.outputs, self.old, self.options.temperature)}
@@ -33,8 +35,7 @@ class ILBaseline(Baseline):
         return {"logits": beta_kdl * self.options.distillation}
 
     def betas(self, task: Task) -> tuple[float, float]:
-        old_share = task.classes.start / task.classes.stop
-        return 1 - old_share, old_share
+        return 1 - task.old_share, task.old_share
 
 
 class BSCE(ILBaseline):

@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
@@ -18,7 +19,8 @@ class AmongNewClasses(FineTuning):
     """Without exemplars, a cross-entropy that spanned the old classes would only push them down."""
 
     def classification(self, student: Pass, labels: Tensor) -> Tensor:
-        return F.cross_entropy(among(student.outputs, self.seen & ~self.old), labels)
+        new = self.seen & ~self.old
+        return F.cross_entropy(among(student.outputs, torch.where(new.any(), new, self.seen)), labels)
 
 
 class LwF(AmongNewClasses):
@@ -33,6 +35,7 @@ class LwF(AmongNewClasses):
     options: Options
     distills = True
     begins_as = "replay"
+    takes_mixed_labels = True
 
     def retention(self, student: Pass, teacher: Pass, labels: Tensor) -> Losses:
         return {"logits": soft_cross_entropy(student.outputs, teacher.outputs, self.old, self.options.temperature)}

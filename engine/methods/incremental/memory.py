@@ -73,11 +73,20 @@ class Exemplars(nn.Module):
             features = task.features(task.samples, self.view).cpu().numpy()
             for label in task.classes:
                 picks = herd(features[task.labels[task.samples] == label], self.quota(label, seen), patience)
-                self.of_class[label] = task.samples_of(label)[picks]
+                self.take_in(label, task.samples_of(label)[picks], task)
         else:
             for label in task.classes:
-                self.of_class[label] = np.random.default_rng([self.seed, label]).permutation(task.samples_of(label))
+                picks = np.random.default_rng([self.seed, label]).permutation(task.samples_of(label))
+                self.take_in(label, picks, task)
         self.of_class = {label: samples[: self.quota(label, seen)] for label, samples in self.of_class.items()}
+
+    def take_in(self, label: int, picks: np.ndarray, task: Task) -> None:
+        """A class that comes again has its picks dealt in among the earlier ones, so all tasks get equal shares."""
+        if task.revisits and (held := self.of_class.get(label)) is not None:
+            turns = np.concatenate([np.arange(len(held)) / task.index, np.arange(len(picks))])
+            picks = np.concatenate([held, picks])[np.argsort(turns, kind="stable")]
+        if len(picks):
+            self.of_class[label] = picks
 
     def class_means(self, task: Task) -> Tensor:
         """Each class's mean unit feature, for NME. Mirror images count too, if training flips images."""

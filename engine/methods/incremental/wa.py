@@ -23,6 +23,8 @@ class WA(ILBaseline):
 
     head: LinearHead
     begins_as = "replay"
+    revisits_classes = False
+    takes_mixed_labels = True
 
     def phases(self, task: Task) -> Iterator[Phase]:
         yield from super().phases(task)

@@ -12,6 +12,8 @@ from .base import Pretrained
 
 
 class Prompting(Pretrained):
+    revisits_classes = True
+
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)
         self.head = LinearHead(self.width, plan.classes)

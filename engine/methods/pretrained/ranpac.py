@@ -33,6 +33,7 @@ class RanPAC(Adapting):
         """The width of the random features. Their Gram matrix takes 8 bytes times its square."""
 
     options: Options
+    revisits_classes = True
     gram: Tensor  # G
     class_sums: Tensor  # Q
     readout: Tensor  # (G + lambda I)^-1 Q, with a row for each class

@@ -1,5 +1,6 @@
 """SimpleCIL (Zhou et al., IJCV 2024): predict the class whose mean feature has the largest cosine."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +17,12 @@ from .base import Pretrained, mean_of
 
 class SimpleCIL(Pretrained):
     prototypes: Tensor
+    revisits_classes = True
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)
         self.register_buffer("prototypes", torch.zeros(plan.classes, self.width))
+        self.counts: Counter[int] = Counter()  # of each class's images so far
 
     @classmethod
     def trains(cls, options: Any, task: int) -> bool:
@@ -27,7 +30,8 @@ class SimpleCIL(Pretrained):
 
     def phases(self, task: Task) -> Iterator[Phase]:
         for label, features in zip(task.classes, self.features_by_class(task), strict=True):
-            self.prototypes[label] = mean_of(features)
+            self.counts[label] += len(features)
+            self.prototypes[label].lerp_(mean_of(features), len(features) / max(1, self.counts[label]))
         yield from ()
 
     def nearest_prototype(self, features: Tensor) -> Tensor:

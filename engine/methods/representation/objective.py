@@ -1,7 +1,8 @@
 """What the objectives share: two views, a backbone, a projector, and a strategy. Loss = objective + lambda D."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -13,7 +14,7 @@ from ...models.mlp import MLP, PROJECTORS, Layout
 from ...models.protocol import ModuleLike
 from ...ranks import whole_batch
 from ...recipe import Later, MethodOptions, Recipe, Section
-from ..base import Method
+from ..base import Method, Wrapper
 from ..phase import Losses, Phase
 from ..task import Plan, Task
 
@@ -21,7 +22,7 @@ from ..task import Plan, Task
 class Projector(Section):
     """Null keys take the objective's published value, with widths in proportion to `model.width`."""
 
-    kind: Literal["none", "mlp_p", "simclr", "trex", "barlow", "byol", "simsiam"] | None = None
+    kind: Literal["none", "mlp_p", "simclr", "trex", "barlow", "byol", "simsiam", "moco", "swav"] | None = None
     """Whose architecture."""
     depth: NonNegativeInt | None = None
     """Hidden layers."""
@@ -51,9 +52,14 @@ class ObjectiveOptions(MethodOptions):
     projector: Projector = Projector()
 
 
+def by_view(z: Tensor, views: int = 2) -> Tensor:
+    """Stacked views as (views, global batch, d)."""
+    return whole_batch(z.unflatten(0, (views, -1)).transpose(0, 1)).transpose(0, 1)
+
+
 def whole_views(z: Tensor) -> tuple[Tensor, Tensor]:
     """Each of two stacked views, over the global batch."""
-    first, second = whole_batch(z.unflatten(0, (2, -1)).transpose(0, 1)).unbind(1)
+    first, second = by_view(z).unbind()
     return first, second
 
 
@@ -65,6 +71,8 @@ class Objective(Method):
     default_projector: ClassVar[str]
     """A value of `method.projector.kind`."""
     resets_projector: ClassVar[bool] = False
+    own_strategies: ClassVar[Mapping[str, type[Wrapper]]] = MappingProxyType({})
+    """Its own forms of strategies, by their names."""
 
     def __init__(self, recipe: Recipe, plan: Plan) -> None:
         super().__init__(recipe, plan)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...errors import UserError
 from ...models.mlp import MLP, Layout
-from ..base import Wrapper, teacher_copy
+from ..base import Wrapper, first_stack, teacher_copy
 from ..losses import mean_cosine, soft_cross_entropy
 from ..phase import Losses, Phase
 from ..task import Task
@@ -43,13 +43,13 @@ class Strategy(Wrapper):
         return replace(
             phase,
             loss_weights={**phase.loss_weights, "distillation": getattr(options.lambdas, options.strategy)},
-            parameters=[*phase.parameters, *self.distillation_predictor.parameters()],
+            parameters=[*phase.parameters, *(p for p in self.parameters() if p.requires_grad)],
             training=[*phase.training, self],
         )
 
-    def terms(self, method: Objective, images: Tensor, targets: Tensor) -> tuple[Tensor, tuple, Losses]:
-        h, z = method.encode(images)
-        h_bar = self.teacher_backbone(images, views=2).features
+    def terms(self, method: Objective, images: Any, targets: Tensor) -> tuple[Any, tuple, Losses]:
+        h, z = method.encode(first_stack(images))
+        h_bar = self.teacher_backbone(first_stack(images), views=2).features
         return images, (h, z), {"distillation": self.distillation(method, h, z, h_bar)}
 
 

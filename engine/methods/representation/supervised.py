@@ -8,6 +8,7 @@ from ...models.heads import FixedCosineHead, LinearHead, among
 from ...recipe import Recipe
 from ..phase import Losses
 from ..task import Plan, Task
+from .multicrop import MultiCrop, MultiCropOptions
 from .objective import Objective
 
 
@@ -33,14 +34,17 @@ class SL(Objective):
         self.current.zero_()[task.classes.start : task.classes.stop] = True
 
     def objective(self, images: Tensor, z: Tensor, labels: Tensor) -> Losses:
-        return {"classification": F.cross_entropy(among(self.head(z), self.current), labels.repeat(2))}
+        return {
+            "classification": F.cross_entropy(among(self.head(z), self.current), labels.repeat(len(z) // len(labels)))
+        }
 
 
 class SLMLP(SL):
     default_projector = "mlp_p"
 
 
-class TReX(SL):
+class TReX(MultiCrop, SL):
+    Options = MultiCropOptions
     default_projector = "trex"
 
     def make_head(self) -> nn.Module:

@@ -1,0 +1,1 @@
+extends: [c100b0_der, parts/in100_pycil.yaml]
