@@ -27,7 +27,7 @@ test: setup
 
 # Every engine on 1, 2 and 4 ranks, and 30 kills, with their figures.
 test-scaling: setup
-	ONWARD_EXHAUSTIVE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -rP tests/test_ranks*.py tests/test_resume.py $(ARGS)
+	ONWARD_EXHAUSTIVE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -rP tests/test_ranks*.py tests/test_collectives.py tests/test_resume.py $(ARGS)
 
 # mypy and import-linter cannot follow an editable install's mapping of folders, so they read a real one.
 lint: setup

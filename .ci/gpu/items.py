@@ -68,6 +68,7 @@ def queue(data: Path, work: Path, rehearse: bool) -> list[Item]:
         Item("tests", 6, gpu_tests(work / "tests.xml"), work / "tests.xml", photos),  # FFCV comes with those
         Item("sweep", 4, sweep, work / "none.json"),
         run("plug-in", 3, [*ONWARD, "run"], ["examples/derpp.yaml", "train.epochs=2"]),
+        run("autoaugment", 1, [*ONWARD, "run"], [*short_digits, "views.weak.policy=cifar10", "views.weak.cutout=4"]),
         run("nccl-one-rank", 3, one_rank, short_digits),
         *(bench(recipe, 4, alone=False) for recipe in ("in100_podnet_ours", *SPEED_TABLE)),
         bench("in100_podnet_ours", 2, alone=True),
