@@ -72,6 +72,17 @@ def test_other_classes_are_refused_unless_the_classes_are_chosen(roots):
         load_recipe("c100_sl", domains(roots[0]))
 
 
+def test_a_later_domain_may_lack_a_class_in_one_split(train, tmp_path, roots):
+    later = tiny.write_images(tmp_path / "later", 4, 3, 2, seed=5)
+    shutil.rmtree(later / "train/class00")
+    shutil.rmtree(later / "val/class03")
+    for name in "c100_sl", "c100_bsce":
+        summary = train(name, domains([roots[0], str(later)]), name)
+        assert len(summary["accuracy_matrix"][-1]) == 2 and all(
+            row["loss"] < 20 for row in tiny.metrics(tmp_path / name)
+        )
+
+
 def test_the_table_names_all_classifiers_that_can_revisit_classes(train, roots):
     assert {name for name, method in METHODS.items() if method.revisits_classes} == {*CLASSIFIERS}
     with pytest.raises(UserError, match=r"ucir expects new classes .* one of finetune, replay"):

@@ -201,7 +201,10 @@ def test_checkpoints_write_each_models_test_features_once_and_notice_their_loss(
     tiny.stopped_at(5, lambda: train("c100_sl"))
     kept = sorted(name for name in written if name.startswith("kept"))
     assert kept == ["kept-centred_0.tensor", "kept-centred_1.tensor", "kept-class_means.tensor"]
-    (tmp_path / "run/checkpoints" / kept[1]).unlink()
+    away = (tmp_path / "run/checkpoints" / kept[1]).rename(tmp_path / kept[1])
+    with pytest.raises(UserError, match=r"centred_1\.tensor is missing"):
+        train("c100_sl")
+    away.rename(tmp_path / "run/checkpoints" / kept[1])
     assert [task["cka"] for task in train("c100_sl")["tasks"]] == [
         task["cka"] for task in train("c100_sl", {}, "b")["tasks"]
     ]

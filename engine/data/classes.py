@@ -41,7 +41,8 @@ def assemble(listing: Listing[SplitT], classes: str | Path | int | None, reading
         if is_made and not reading.allow_test_copies and (copied := copied_from_training(train, test)).any():
             logger.warning(f"Leaving out {copied.sum():,} held-out images that are copies of training images.")
             test = test.take(np.flatnonzero(~copied))
-    require_every_class(names, train.labels, test.labels, reading.optional_training)
+    if not reading.may_lack_classes:
+        require_every_class(names, train.labels, test.labels, reading.optional_training)
     provenance |= {
         "scored_on": "test",
         "images": {"train": len(train), "test": len(test)},

@@ -73,6 +73,7 @@ class Reading:
     test_split: str | None = None
     allow_test_copies: bool = False
     optional_training: Collection[str] = ()
+    may_lack_classes: bool = False
 
 
 @dataclass(frozen=True)

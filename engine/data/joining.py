@@ -91,6 +91,8 @@ def joined_domains(roots: Sequence[str], domains: Sequence[Dataset], drops_other
                 f"them, or list the classes to use in data.classes:"
                 f"{bullets(f'{name!r}. {suggestion(name, names)}' for name in others)}"
             )
+        if not trained or (found[domain.test.labels] == UNKNOWN).all():
+            raise UserError(f"{root} needs both training and test images of some of the classes of {roots[0]}")
         if absent := [name for label, name in enumerate(names) if label not in trained]:
             logger.warning(f"{root} has no training images of {len(absent)} of the classes:{bullets(absent)}")
     train, test = (

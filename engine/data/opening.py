@@ -1,5 +1,6 @@
 """What a `data.root` names."""
 
+import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +22,8 @@ from .sources.recognising import list_source
 from .splits import choose_test, meant_by
 from .text import local_path
 
+logger = logging.getLogger("onward")
+
 
 def open_dataset(
     root: str | Path,
@@ -32,6 +35,7 @@ def open_dataset(
     validation: float | None = None,
     allow_test_copies: bool = False,
     optional_training: Collection[str] = (),
+    may_lack_classes: bool = False,
 ) -> Dataset:
     """List and hash a data set's samples.
 
@@ -44,8 +48,9 @@ def open_dataset(
         validation: hold out this share of each class's training images, and score on them and not on the test split.
         allow_test_copies: accept that over 5% of the test images are copies of training images.
         optional_training: the classes that may have no training images.
+        may_lack_classes: whether any class may be absent from either split, as in a later domain.
     """
-    reading = Reading(class_level, bit_depth, test_split, allow_test_copies, optional_training)
+    reading = Reading(class_level, bit_depth, test_split, allow_test_copies, optional_training, may_lack_classes)
     if validation is not None and not 0 < validation < 1:
         raise UserError(f"`data.validation` must be a share between 0 and 1, not {validation}.")
     with unreadable_as_user_error():
@@ -58,20 +63,21 @@ def open_dataset(
 
 def open_for_transfer(root: str, allow_test_copies: bool) -> Dataset:
     """With three splits, the validation images join the training ones and the test split is scored."""
-    usual = open_dataset(root, allow_test_copies=allow_test_copies)
-    if not (name := usual.provenance["test_split"].get("name")):
-        return usual
-    is_test = bool(meant_by("test", [name]))
+    opened: list[Dataset] = []
     try:
-        other = open_dataset(root, test_split="val" if is_test else "test", allow_test_copies=allow_test_copies)
-    except NoSuchSplit:
-        return usual
-    tested, validated = (usual, other) if is_test else (other, usual)
+        for split in "test", "val":
+            opened.append(open_dataset(root, test_split=split, allow_test_copies=allow_test_copies))
+    except UserError as error:
+        usable = opened[0] if opened else open_dataset(root, allow_test_copies=allow_test_copies)
+        if not isinstance(error, NoSuchSplit):
+            logger.warning(f"Probing {root} without its split '{split}'. {error}")
+        return usable
+    tested, validated = opened
     if tested.class_names != validated.class_names or len(tested.train) != len(validated.train):
-        return usual  # the source has put the validation images where it wants them
+        return tested  # the source has put the validation images where it wants them
     bank = Joined.of([root] * 2, [tested.train, validated.test], [np.arange(len(tested.class_names))] * 2)
     count_copies(bank, tested.test, allow_test_copies)
-    return replace(usual, train=bank, test=tested.test)
+    return replace(tested, train=bank).marked(validated.provenance["fingerprint"])
 
 
 def open_shards(folder: Path, classes: str | Path | int | None, reading: Reading) -> Dataset:

@@ -98,7 +98,7 @@ def open_datasets(recipe: Recipe, optional_training: Collection[str] = ()) -> li
         first = open_dataset(roots[0], classes, **reading)
         return [
             first,
-            *(open_dataset(root, None, optional_training=first.class_names, **reading) for root in roots[1:]),
+            *(open_dataset(root, None, may_lack_classes=True, **reading) for root in roots[1:]),
         ]
     return [open_dataset(root, classes, optional_training=optional_training, **reading) for root in roots]
 

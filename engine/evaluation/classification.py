@@ -12,6 +12,7 @@ from ..data.scenario import Scope
 from ..methods.base import Method
 from ..methods.task import Task
 from .evaluator import Evaluator, Result, curves, percent
+from .features import evaluating
 
 
 class ClassificationEvaluator(Evaluator):
@@ -50,7 +51,8 @@ class ClassificationEvaluator(Evaluator):
     def online(self, method: Method, task: int) -> dict[str, float]:
         (samples, labels, _), classifiers = self.test_images(self.tasks.tested[: task + 1]), method.classifiers()
         scorer = classifiers.get("classifier") or next(iter(classifiers.values()))  # class means come only at the end
-        outputs = scorer(self.test_features(method, samples)).cpu()
+        with evaluating(method):  # or a head with BatchNorm would learn from the test images
+            outputs = scorer(self.test_features(method, samples)).cpu()
         return {"online_accuracy": accuracy(outputs, labels, range(self.tasks.tested[task].classes.stop))}
 
     @torch.no_grad()

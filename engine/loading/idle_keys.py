@@ -104,9 +104,9 @@ def recipe_rules(recipe: Recipe) -> Rules:
             f"the only task trains with train.first_{key}. Set that, or train.first_{key}=null",
         )
     yield (
-        "views.test.mixup views.test.cutmix",
+        "views.test.mixup views.test.cutmix views.probe.mixup views.probe.cutmix",
         True,
-        "only training mixes images. Set it in the view that is trained on",
+        "only a method's training mixes images. Set it in the view that is trained on",
     )
     yield "evaluation.transfer_sizes", not recipe.evaluation.transfer, "no data set is probed. Set evaluation.transfer"
     yield "train.first_milestones", train.schedule != "step", "the schedule is a cosine. Set train.schedule=step"

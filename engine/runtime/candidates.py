@@ -10,6 +10,7 @@ from typing import NamedTuple, get_args
 
 import torch
 
+from .. import ranks
 from ..recipe import Candidate
 from .files import cache_folder, replacing
 
@@ -53,8 +54,8 @@ def use(candidates: Collection[str]) -> None:
 def verdict_path(name: str, card: Card) -> Path:
     """Another card, or another version of anything that makes its kernels, needs a trial of its own."""
     model = torch.cuda.get_device_name(card.device) if card.device.type == "cuda" else card.device.type
-    ranks = card.ranks if name == JOINT else 1
-    setting = json.dumps([model, ranks, str(card.dtype), torch.__version__, version("triton"), version("onward")])
+    together = card.ranks if name == JOINT else 1
+    setting = json.dumps([model, together, str(card.dtype), torch.__version__, version("triton"), version("onward")])
     return cache_folder() / "candidates" / f"{name}-{hashlib.sha256(setting.encode()).hexdigest()[:12]}.json"
 
 
@@ -72,3 +73,9 @@ def store_verdict(name: str, card: Card, verdict: Verdict) -> None:
 
 def accepted_on(card: Card) -> list[str]:
     return [name for name in CANDIDATES if (verdict := stored_verdict(name, card)) and verdict.accepted]
+
+
+def accepted_everywhere(card: Card) -> list[str]:
+    """All ranks must compile the same graph, so they take only what every card has accepted."""
+    first, *others = ranks.from_each(accepted_on(card))
+    return [name for name in first if all(name in accepted for accepted in others)]

@@ -88,10 +88,8 @@ class Hardware:
         return self.compiler is not None
 
     def take_candidates(self) -> None:
-        """All ranks must compile the same graph, so they take only what every card has accepted."""
         if self.tries_candidates:
-            first, *others = ranks.from_each([*filter(self.suits, candidates.accepted_on(self.card))])
-            self.candidates = [name for name in first if all(name in accepted for accepted in others)]
+            self.candidates = [*filter(self.suits, candidates.accepted_everywhere(self.card))]
         candidates.use(self.candidates)
 
     def native_precision(self) -> str:

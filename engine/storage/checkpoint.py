@@ -119,7 +119,7 @@ class Checkpoints:
         """What evaluation keeps grows with the tasks and never changes, so each tensor is written once, by itself."""
         older, kept = self.paths(), content["kept_for_evaluation"]
         for name in kept.keys() - self.kept_apart:
-            write_whole(folder / f"kept-{name}.tensor", {"format": FORMAT, "tensor": kept[name]})
+            write_whole(kept_path(folder, name), {"format": FORMAT, "tensor": kept[name]})
             self.kept_apart.add(name)
         content |= {"kept_for_evaluation": {}, "kept_apart": [*kept]}
         write_whole(folder / f"{int(older[0].stem) + 1 if older else 1:06}.pt", content)
@@ -140,25 +140,33 @@ class Checkpoints:
 
     def read_newest(self) -> RunState | None:
         for path in self.paths():
-            content = with_kept_tensors(path, read_if_whole(path))
+            content = read_if_whole(path)
             if content is None:
                 log.warning("The checkpoint %s is damaged; going on from an earlier point.", path)
                 path.replace(path.with_suffix(".damaged"))
             elif (version := content.pop("format")) > FORMAT:
                 raise UserError(f"{path} was written by a newer Onward: upgrade to go on with this run")
             else:
+                content["kept_for_evaluation"] |= {
+                    n: kept_tensor(path.parent, n) for n in content.pop("kept_apart", ())
+                }
                 return RunState.of(migrated_checkpoint(content) if version == 1 else content)
         return None
 
 
-def with_kept_tensors(path: Path, content: dict[str, Any] | None) -> dict[str, Any] | None:
-    """None if any of them is lost."""
-    for name in content.pop("kept_apart", ()) if content else ():
-        file = path.with_name(f"kept-{name}.tensor")
-        if not (content and file.exists() and (kept := read_if_whole(file))):
-            return None
-        content["kept_for_evaluation"][name] = kept["tensor"]
-    return content
+def kept_path(folder: Path, name: str) -> Path:
+    return folder / f"kept-{name}.tensor"
+
+
+def kept_tensor(folder: Path, name: str) -> Tensor:
+    """Both checkpoints need it, so its loss must not be taken for damage to them."""
+    path = kept_path(folder, name)
+    if not (path.exists() and (content := read_if_whole(path))):
+        raise UserError(
+            f"{path} is {'damaged' if path.exists() else 'missing'}, and it held an earlier task's features: put it "
+            f"back, or delete {folder} to train from the start"
+        )
+    return content["tensor"]
 
 
 def write_whole(path: Path, content: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from ..loading.differences import differing_keys
 from ..loading.recipes import Overrides, load_recipe
 from ..recipe import Evaluation, Recipe
 from ..runtime.busy_cores import sharing_busy_cores
-from ..runtime.files import require_writable, typed_path
+from ..runtime.files import replacing, require_writable, typed_path
 from ..runtime.hardware import Hardware
 from ..runtime.progress import log, show_messages
 from ..storage.evaluations import add_evaluation
@@ -57,12 +57,21 @@ def evaluate(
     for name in "forgetting", "forward_transfer", "task_exclusion_difference":
         if name in result:
             log.info("%s: %.2f", name.replace("_", " ").capitalize(), result[name])
-    ranks.on_first(lambda: write_task_probes(path.with_name("evaluation-probes.parquet"), result["tasks"]))
-    result["tasks"] = without_task_probes(result["tasks"])
+    probed, result["tasks"] = result["tasks"], without_task_probes(result["tasks"])
     # Outside the run's folder, an earlier file may be another run's.
     result, kept = ranks.on_first(lambda: add_evaluation(path, result, path.parent.resolve() == folder.path.resolve()))
+    ranks.on_first(lambda: replace_probes(path, kept, probed))
     log.info("Results are in %s%s", path, f". The earlier ones are kept in {kept}" if kept else "")
     return result
+
+
+def replace_probes(path: Path, kept: Path | None, results: list[Result]) -> None:
+    """The earlier table stays beside the earlier evaluation, if that was kept."""
+    table = path.with_name(f"{path.stem}-probes.parquet")
+    if kept and table.exists():
+        with replacing(kept.with_name(f"{kept.stem}-probes.parquet")) as file:
+            file.write(table.read_bytes())
+    write_task_probes(table, results)
 
 
 def open_run(run: str | Path, overrides: Overrides) -> tuple[RunFolder, Recipe]:

@@ -30,7 +30,7 @@ from ..runtime.candidates import (
     JOINT,
     Card,
     Verdict,
-    accepted_on,
+    accepted_everywhere,
     store_verdict,
     stored_verdict,
     verdict_path,
@@ -175,7 +175,7 @@ def main() -> None:
     join_ranks()
     keys = keys_for(args.name, args.precision)
     card = Hardware(load_recipe(RECIPE, keys).train).card
-    verdict = judged(args.name, [other for other in accepted_on(card) if other != args.name], keys)
+    verdict = judged(args.name, [other for other in accepted_everywhere(card) if other != args.name], keys)
     store_verdict(args.name, card, verdict)
     print(verdict)
     ranks.leave()

@@ -36,6 +36,9 @@ class MoCo(WithTarget):
     def final_momentum(self) -> float:
         return self.options.final_momentum
 
+    def also_kept(self) -> list[Tensor]:
+        return [*super().also_kept(), self.queue.rows]
+
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         h, z = super().encode(images)
         return h, F.normalize(z.float(), dim=1)  # which is what CaSSLe's predictor reads

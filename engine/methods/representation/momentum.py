@@ -34,6 +34,9 @@ class WithTarget(Distillable):
     def final_momentum(self) -> float:
         return 1
 
+    def also_kept(self) -> list[Tensor]:
+        return [*self.teacher_backbone.parameters(), *self.teacher_projector.parameters()]
+
     def targets(self, images: Tensor) -> Tensor:
         return self.teacher_projector(self.teacher_backbone(images, views=2).features, views=2)
 
