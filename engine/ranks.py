@@ -62,11 +62,10 @@ def whole_batch(rows: Tensor) -> Tensor:
 
 
 def over_all_pairs(loss: Callable[..., Tensor], *rows: Tensor, **options: Any) -> Tensor:
-    """A pairwise loss of `onward.kernels` over the global batch. Its tensors hold this rank's rows."""
+    """A pairwise loss of `onward.kernels` over the global batch, from this rank's rows."""
     if count() > 1 and count() * len(rows[0]) >= OWN_ROWS_FROM:
         return loss(*rows, **options, group=dist.group.WORLD)
-    gathered = {name: whole_batch(one) if isinstance(one, Tensor) else one for name, one in options.items()}
-    return loss(*map(whole_batch, rows), **gathered)
+    return loss(*map(whole_batch, rows), **options)
 
 
 def largest(value: int) -> int:

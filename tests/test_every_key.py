@@ -57,7 +57,8 @@ MAY_NOT_FIT = (
     "continue_from data.bit_depth data.class_level data.test_split evaluation.* framework method.projector.* "
     "method.strategy model.gates scenario.kind scenario.skip *.milestones *.schedule *.mixup *.cutmix *.max_area"
 )
-SWITCHES = "*.jitter *.milestones"  # idle alone, but with other idle keys they act
+# The first two are idle alone, but with other idle keys they act. The others are refused for a second reason too.
+SWITCHES = "*.jitter *.milestones evaluation.transfer_sizes evaluation.online_every"
 # Where no rule of thumb gives a value that is allowed, or one that acts at this size.
 OTHER_VALUES = {
     "*milestones": [0.3],

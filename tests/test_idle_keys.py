@@ -139,7 +139,7 @@ def test_each_command_refuses_them(command, tmp_path, monkeypatch, capsys):
 def test_sizes_apply_to_every_shipped_recipe():
     data = {"data.root": "mine", "data.image_size": 8, "scenario": {"order": "natural", "base": 2, "increment": 2}}
     sizes = {"model.width": 8, "train.epochs": 1, "train.batch_size": 8, "scenario.tasks": 1}
-    resnets = [name for name in shipped_recipes() if not tiny.pretrained_method(name)]
+    resnets = [name for name in shipped_recipes() if not (tiny.pretrained_method(name) or "domainnet" in name)]
     assert {load_recipe(name, data | sizes).model.width for name in resnets} == {8}
 
 

@@ -288,7 +288,7 @@ def test_other_backbones_train_under_the_framework(train, backbone):
         ("c100_replay", {"memory.total": 5}, "less than one exemplar"),
         ("c100_podnet", {"train.first_lr": 1e6}, "training diverged"),
         ("c100_sl", {"method.projector.depth": 2}, "choose one with method.projector.kind"),
-        ("c100_bsce", {"scenario.kind": "data"}, "scenario.kind=classes"),
+        ("c100_ucir", {"scenario.kind": "data"}, "expects new classes in each task"),
         ("c100_sl", {"framework": {"view": "first"}, "model.gates": "se"}, "wraps class-incremental methods"),
     ],
 )

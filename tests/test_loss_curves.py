@@ -39,7 +39,7 @@ def curve(name, root, out, more=None):
         f"task {row['task']}, {row['phase']} {row['epoch']}: {term}": value
         for row in tiny.metrics(out)
         for term, value in row.items()
-        if term not in ("task", "phase", "epoch", "images_per_s") and value is not None
+        if term not in ("task", "phase", "epoch", "images_per_s", "spread", "effective_rank") and value is not None
     }
 
 

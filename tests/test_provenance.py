@@ -110,7 +110,7 @@ def test_second_eval_keeps_what_the_first_found(train, tmp_path, image_root):
     train("c100_sl", ONE_TASK)
     first = evaluate(tmp_path / "run", {"evaluation.transfer": [str(image_root)]})
     evaluate(tmp_path / "run", {"evaluation.linear_probe": {"epochs": 1, "batch_size": 8}})
-    (file,) = (tmp_path / "run").glob("evaluation*")
+    (file,) = (tmp_path / "run").glob("evaluation*.json")
     last = json.loads(file.read_text())["tasks"][-1]
     assert last["transfer"] == first["tasks"][-1]["transfer"] and len(last["linear_probe"]) == 1
 

@@ -15,7 +15,7 @@ from onward.tools.sweep.grid import read_runs, shipped_sweeps
 SHIPPED_RUNS = {
     **{"murata_cifar100": 48, "murata_imagenet100": 12, "murata_co2l": 6},
     **{"murata_table5": 120, "murata_table6": 48, "murata_figure2": 54, "murata_ablation": 54},
-    **{"pycil_cifar100": 54, "mammoth_cifar": 39},
+    **{"pycil_cifar100": 63, "mammoth_cifar": 39},
     **{"marczak_cifar": 75, "marczak_imagenet100": 27},
     **{"marczak_b1": 36, "marczak_b2": 18, "marczak_b3": 27, "marczak_b4": 24, "marczak_b5": 54},
     "pretrained_cifar100": 63,

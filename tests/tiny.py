@@ -146,7 +146,7 @@ def untrained_phases(run):
     for task, phase, feed in phases_of(run):
         stay_in_phase(run.method, phase)
         order = np.resize(np.random.default_rng(0).permutation(phase.samples), (1, 8))
-        yield task, phase, *next(feed.batches(order, phase.views, [0]))
+        yield task, phase, *next(feed.batches(order, phase.views, [0], sizes=phase.sizes))
 
 
 def second_task(run):

@@ -182,8 +182,6 @@ tables:
       c100b0_wa scenario.base=50: "55.8"
       c100b0_der: "58.6"
       c100b0_der scenario.base=50: "61.9"
-      c100b0_memo scenario.base=50: "63"
-      c100b0_foster: "53"
 
   - source: FOSTER's README
     metric: aia

@@ -167,15 +167,15 @@ def tabulate(arguments: Sequence[str], metrics: Sequence[str] = (), baseline: st
     groups.sort(key=lambda group: (data[group], method_name(group), natural_order(labels[group])))
     ordered = [group for same in partition(groups, lambda group: group.scenario) for group in same]
     rows = [Row(labels[group], variants[group], group, published_for(group.first)) for group in ordered]
-    rows = [row for same in partition(rows, lambda row: row.group.scenario) for row in with_marks(same)]
+    unusual = {row for same in partition(rows, lambda row: row.contest) for row in augmented_otherwise(same)}
+    rows = [replace(row, mark=f" {AUGMENTATION_MARK}") if row in unusual else row for row in rows]
     return Table(rows if baseline is None else compared_with(baseline, rows), problems, metrics, baseline)
 
 
-def with_marks(rows: list[Row]) -> list[Row]:
-    """Of one setting. Where no augmentation has a majority, all are marked."""
+def augmented_otherwise(rows: list[Row]) -> list[Row]:
+    """Of one setting. Where no augmentation has a majority, that is all of them."""
     uses = Counter(row.group.first.augmentation for row in rows)
-    unusual = [row for row in rows if 2 * uses[row.group.first.augmentation] <= len(rows)]
-    return [replace(row, mark=f" {AUGMENTATION_MARK}") if row in unusual else row for row in rows]
+    return [row for row in rows if 2 * uses[row.group.first.augmentation] <= len(rows)]
 
 
 def compared_with(baseline: str, rows: list[Row]) -> list[Row]:

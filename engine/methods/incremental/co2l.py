@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch.nn.functional as F
 from pydantic import PositiveFloat
@@ -47,7 +47,10 @@ class Co2L(Baseline):
 
     def classification(self, student: Pass, labels: Tensor) -> Tensor:
         z, labels, tau = student.outputs, labels.repeat(2), self.options.temperature
-        return tau / BASE_TEMPERATURE * over_all_pairs(supcon, z, labels, temperature=tau, anchors=~self.old[labels])
+        return tau / BASE_TEMPERATURE * over_all_pairs(self.asymmetric_supcon, z, labels, temperature=tau)
+
+    def asymmetric_supcon(self, z: Tensor, labels: Tensor, **options: Any) -> Tensor:
+        return supcon(z, labels, anchors=~self.old[labels], **options)
 
     def retention(self, student: Pass, teacher: Pass, labels: Tensor) -> Losses:
         relations = over_all_pairs(
