@@ -24,7 +24,7 @@ class LinearProbe(Method):
         yield Phase(
             name="linear probe",
             samples=task.samples,
-            views=[self.recipe.views.get("probe", View(crop="pad", flip=0.5))],
+            views=[self.recipe.views.get("probe", View(crop="pad", flip=0.5)).unmixed()],
             loss=self.loss,
             parameters=list(self.head.parameters()),
             training=[],
