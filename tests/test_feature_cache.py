@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import launching
 import numpy as np
 import pytest
 import torch
@@ -121,3 +122,20 @@ def test_a_senseless_limit_is_refused(monkeypatch, limit):
     monkeypatch.setenv("ONWARD_FEATURES_GB", limit)
     with pytest.raises(UserError, match="size in gigabytes"):
         FeatureCache("a")
+
+
+def train_on_cache(root, out, cache):
+    os.environ["ONWARD_FEATURES"], frozen.IMAGES_PER_PIECE = str(cache), 2
+    launching.train("c100_simplecil", root, out)
+
+
+def test_runs_that_fill_one_cache_at_once_get_what_a_run_without_it_does(image_root, tmp_path, train, monkeypatch):
+    one, other = (
+        launching.started(tmp_path, "ddp", 1, train_on_cache, image_root, tmp_path / out, tmp_path / "both")
+        for out in "ab"
+    )
+    with one as first, other as second:
+        assert first.wait() + second.wait() == [0, 0]
+    monkeypatch.setenv("ONWARD_FEATURES_GB", "0")
+    train("c100_simplecil")
+    assert max(tiny.distance(tiny.weights(tmp_path / out), tiny.weights(tmp_path / "run")) for out in "ab") < 1e-6

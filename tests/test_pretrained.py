@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from onward.errors import UserError
 from onward.loading.recipes import load_recipe, override, write_recipe
+from onward.models import vit
 from onward.models.backbones import build_backbone
 
 CIFAR_STD = 0.2675, 0.2565, 0.2761
@@ -74,3 +75,10 @@ def test_a_saved_recipe_keeps_its_statistics_while_it_keeps_its_weights(tmp_path
 def test_weights_from_a_run_bring_its_statistics(tmp_path, weights):
     write_recipe(tmp_path / "recipe.yaml", load_recipe("c100_il"))
     assert statistics("digits", {"model.weights": tmp_path / weights})[1] == CIFAR_STD
+
+
+def test_attention_in_parts_is_as_close_to_fp32_as_the_fused_kernel_is(monkeypatch):
+    monkeypatch.setattr(vit, "has_matrix_unit", lambda: False)
+    inputs = torch.randn(3, 2, 4, 50, 64, generator=torch.Generator().manual_seed(0))
+    exact, fused = (torch.nn.functional.scaled_dot_product_attention(*one) for one in (inputs, inputs.bfloat16()))
+    assert (vit.attention(*inputs.bfloat16(), 0) - exact).norm() < 2 * (fused - exact).norm()

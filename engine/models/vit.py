@@ -4,6 +4,7 @@ The network keeps timm's modules and names, so its weights load and export as th
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -95,8 +96,21 @@ def attend(layer: Any, x: Tensor, wanted: slice, prefix: Tensor | None, update: 
         prefix = prefix.to(values.dtype).expand(x.shape[0], -1, -1, -1)
         keys, values = torch.cat([in_heads(prefix[:, 0]), keys], 2), torch.cat([in_heads(prefix[:, 1]), values], 2)
     dropout = layer.attn_drop.p if layer.training else 0.0
-    mixed = F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
+    mixed = attention(queries, keys, values, dropout)
     return layer.proj_drop(layer.proj(mixed.transpose(1, 2).flatten(2)))
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, dropout: float) -> Tensor:
+    """PyTorch's fused kernel. In bf16 on a CPU with no matrix unit, that takes twice as long as its three parts."""
+    if torch.compiler.is_compiling() or not queries.is_cpu or queries.dtype != torch.bfloat16 or has_matrix_unit():
+        return F.scaled_dot_product_attention(queries, keys, values, dropout_p=dropout)
+    scores = (queries * queries.shape[-1] ** -0.5).contiguous() @ keys.contiguous().mT
+    return F.dropout(scores.softmax(-1), dropout) @ values.contiguous()
+
+
+@cache
+def has_matrix_unit() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 class Adapter(nn.Module):
