@@ -42,7 +42,8 @@ def test_tasks_methods_copies_and_later_probes_share_one_pass(image_root, tmp_pa
     train("c100_simplecil")
     assert passed() == IMAGES
     evaluate(tmp_path / "run")
-    learn("c100_ranpac", shutil.copytree(image_root, tmp_path / "copy"), {"method.adapter_width": 0})
+    same_view = {"views.test.center_fraction": 0.875}
+    learn("c100_ranpac", shutil.copytree(image_root, tmp_path / "copy"), {"method.adapter_width": 0} | same_view)
     assert passed() == 0
     learn("c100_aper", image_root)
     assert passed() == IMAGES  # with its adapters

@@ -179,3 +179,9 @@ def test_without_a_network_the_message_says_what_to_do(image_root, tmp_path, mon
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(UserError, match=r"(?s)cannot download .* timm:test_vit .*HF_HOME.*overlay.file=FILE"):
         tiny.experiment("c100_simplecil", image_root, {"model.backbone": "timm:test_vit"})
+
+
+@pytest.mark.parametrize(("data", "fraction"), [("c100", 1), ("inr", 224 / 256), ("cub", 224 / 256)])
+def test_ranpac_takes_its_authors_test_view(data, fraction):
+    view = load_recipe(f"{data}_ranpac").test_view
+    assert (view.center_fraction, view.interpolation) == (fraction, "bicubic")
