@@ -29,6 +29,9 @@ CASES = [
     ("c100_simclr", {"method.strategy": "cassle"}),
     ("c100_barlow", {"method.strategy": "cassle"}),
     ("c100_byol", {"method.strategy": "pfr"}),
+    ("c100_moco", {"method.strategy": "cassle"}),
+    ("c100_swav", {"method.strategy": "cassle", "method.small_crops": 2}),
+    ("c100_il", {"views.weak.policy": "rand", "views.weak.mixup": 1.0, "train.candidates": ["views_ahead"]}),
 ]
 
 

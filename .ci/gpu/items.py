@@ -59,6 +59,14 @@ def queue(data: Path, work: Path, rehearse: bool) -> list[Item]:
 
     short_digits = ["digits", "scenario.tasks=2", "train.epochs=2", "method.balance_epochs=1"]
     sweep = [*ONWARD, "sweep", *short_digits, *common, "--grid=method.flat=[1,2]", f"--out={runs / 'sweep'}"]
+    # Its weights are too large to carry, so this shows that it runs and how fast, and no accuracy.
+    vit = [
+        "c100_l2p",
+        f"data.root={photos}",
+        *SHORT.split(),
+        *(["model.backbone=timm:vit_tiny_patch16_224"] * rehearse),
+    ]
+    vit.append("model.pretrained=false")
     one_rank = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=1", "-m", "onward.run"]
     return [
         full("c100_bsce_ours", 16, 74.09),
@@ -69,6 +77,7 @@ def queue(data: Path, work: Path, rehearse: bool) -> list[Item]:
         Item("sweep", 4, sweep, work / "none.json"),
         run("plug-in", 3, [*ONWARD, "run"], ["examples/derpp.yaml", "train.epochs=2"]),
         run("autoaugment", 1, [*ONWARD, "run"], [*short_digits, "views.weak.policy=cifar10", "views.weak.cutout=4"]),
+        Item("vit", 4, [*ONWARD, "run", *vit, PROVEN, f"out={runs / 'vit'}"], runs / "vit/summary.json", photos),
         run("nccl-one-rank", 3, one_rank, short_digits),
         *(bench(recipe, 4, alone=False) for recipe in ("in100_podnet_ours", *SPEED_TABLE)),
         bench("in100_podnet_ours", 2, alone=True),
