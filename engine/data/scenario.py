@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -192,10 +192,10 @@ def relabel(
     classes, arrival = range(first, first + len(order)), arrivals(dataset, order, first)
     train, test = (Labelled(split, arrival[split.labels]) for split in (dataset.train, dataset.test))
     if test_per_class:
-        for label in classes:
-            for domain in np.unique(test.split.origins).tolist() if isinstance(test.split, Joined) else [None]:
-                surplus = np.flatnonzero(test.in_task(Scope(range(label, label + 1), domain)))[test_per_class:]
-                test.labels[surplus] = UNUSED
+        domains = np.unique(test.split.origins).tolist() if isinstance(test.split, Joined) else [None]
+        for label, domain in product(classes, domains):
+            surplus = np.flatnonzero(test.in_task(Scope(range(label, label + 1), domain)))[test_per_class:]
+            test.labels[surplus] = UNUSED
     for source in train, test:
         source.split.measure(source.samples)  # finds a bad image now, and not hours into the run
     return Part(classes, train, test)

@@ -75,7 +75,7 @@ def is_layer(parameter: Tensor, vectors: bool) -> bool:
     return vectors or parameter.ndim > 1
 
 
-def whole_layers(parameters: list[Tensor], vectors: bool = False) -> Layers:
+def whole_layers(parameters: list[Tensor], vectors: bool) -> Layers:
     weights = [parameter for parameter in parameters if is_layer(parameter, vectors)]
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     return Layers(weights, gradients, *(torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients)))
@@ -145,7 +145,7 @@ def initialise_state(optimizer: torch.optim.Optimizer, options: Optimization, te
 
 
 @torch.no_grad()
-def apply_lars(optimizer: torch.optim.Optimizer, layers: FindLayers = whole_layers) -> None:
+def apply_lars(optimizer: torch.optim.Optimizer, layers: FindLayers) -> None:
     """Decay and rescale each weight's gradient, as CaSSLe's clipped LARS does."""
     for group in optimizer.param_groups:
         if not group["params"]:  # ZeRO-3 steps one group at a time

@@ -26,6 +26,7 @@ from .triton_stages import (
     fetch,
     integer,
     locate,
+    parameters_of,
     recolour,
     resample,
     resume_at_contrast,
@@ -159,7 +160,7 @@ def step_kernel(
     DIGEST: tl.constexpr,
 ) -> None:
     view = tl.program_id(0)
-    parameters = table + (view % batch * (tl.num_programs(0) // batch) + view // batch) * columns.COUNT
+    parameters = parameters_of(table, view, batch, tl.num_programs(0))
     step = integer(parameters, columns.COLOUR_STEPS) + number
     has_step = step < integer(parameters, columns.STEPS)
     operation = tl.where(has_step, integer(parameters, columns.OPERATION + step), NOTHING)

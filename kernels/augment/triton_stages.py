@@ -30,9 +30,13 @@ def locate(table: tl.tensor, batch: tl.tensor, size: tl.tensor, TILE: tl.constex
     across = tl.cdiv(size, TILE)
     tiles = across * across
     view, index = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    views_per_image = tl.num_programs(0) // (tiles * batch)
-    parameters = table + (view % batch * views_per_image + view // batch) * columns.COUNT
-    return view, parameters, tile_of(view, index, size, TILE)
+    return view, parameters_of(table, view, batch, tl.num_programs(0) // tiles), tile_of(view, index, size, TILE)
+
+
+@triton.jit
+def parameters_of(table: tl.tensor, view: tl.tensor, batch: tl.tensor, views: tl.tensor) -> tl.tensor:
+    """The table is ordered by image, and the output by view."""
+    return table + (view % batch * (views // batch) + view // batch) * columns.COUNT
 
 
 @triton.jit

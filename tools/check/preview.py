@@ -63,15 +63,14 @@ def show(name: str, overrides: Sequence[str], picture: Path) -> None:
 def task_table(recipe: Recipe, tasks: TaskSequence) -> Iterator[str]:
     """Of each task's own images. Exemplars and further phases come on top."""
     yield "Task  Classes  Train images  Test images  Decoded MB  Epochs  Steps/epoch  Class names"
+    method = method_class(recipe.method.name)
     for index, stage in enumerate(tasks.stages):
         tested = sum(
             np.count_nonzero(part.test.in_task(tasks.tested[recipe.scenario.skip + index])) for part in tasks.parts
         )
         megabytes = byte_counts(stage.source.split.measure(stage.samples)).sum() / 1e6
         epochs, steps = recipe.train.of_task(index).epochs, recipe.train.steps_per_epoch(len(stage.samples))
-        if issubclass(method := method_class(recipe.method.name), Pretrained) and not method.trains(
-            recipe.method, index
-        ):
+        if issubclass(method, Pretrained) and not method.trains(recipe.method, index):
             epochs = steps = 0
         names = [tasks.class_names[label] for label in stage.classes]
         shown = ", ".join(names[:NAMES_SHOWN] + ["..."] * (len(names) > NAMES_SHOWN))

@@ -35,6 +35,9 @@ class WithTarget(Distillable):
         return 1
 
     def also_kept(self) -> list[Tensor]:
+        return self.target_parameters()
+
+    def target_parameters(self) -> list[Tensor]:
         return [*self.teacher_backbone.parameters(), *self.teacher_projector.parameters()]
 
     def targets(self, images: Tensor) -> Tensor:
@@ -56,6 +59,6 @@ class WithTarget(Distillable):
         first, last = self.options.target_momentum, self.final_momentum()
         rate = 1 - last + (last - first) * (1 + torch.cos(math.pi * self.step / self.steps)) / 2
         online: list[Tensor] = [*self.backbone.parameters(), *self.projector.parameters()]
-        target: list[Tensor] = [*self.teacher_backbone.parameters(), *self.teacher_projector.parameters()]
+        target = self.target_parameters()
         torch._foreach_add_(target, torch._foreach_mul(torch._foreach_sub(online, target), rate))
         self.step += 1
