@@ -176,7 +176,7 @@ def launcher(config, *options):
     return [script, "launch", "--config_file", ROOT / "launch" / config, *map(str, options), "-m", "onward.run"]
 
 
-@pytest.mark.parametrize("config", ["zero2.yaml", *(["ddp.yaml", "zero1.yaml", "zero3.yaml"] if EXHAUSTIVE else [])])
+@pytest.mark.parametrize("config", ["ddp.yaml", "zero2.yaml", *(["zero1.yaml", "zero3.yaml"] if EXHAUSTIVE else [])])
 def test_two_nodes_with_a_shipped_config(image_root, tmp_path, alone, config):
     name, keys = keys_of("podnet")
     recipe = [name, *tiny.arguments(tiny.overrides(name, image_root, tmp_path / "run", keys))]
